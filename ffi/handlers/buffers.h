@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+#include "base/arithmetic.h"
+#include "plans/element_type.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace ltblas {
+
+inline xla::ffi::DataType XlaType(ElementType type) {
+  using enum xla::ffi::DataType;
+  constexpr xla::ffi::DataType kInElementTypeOrder[] = {F16, BF16, F32, F64, C64, C128, S8, S32};
+  static_assert(std::size(kInElementTypeOrder) == kElementTraits.size());
+  return kInElementTypeOrder[static_cast<size_t>(type)];
+}
+
+struct Workspace {
+  void* data = nullptr;
+  size_t bytes = 0;
+};
+
+// Hands out a call's buffers in order, each checked against what the attributes promise.
+class BufferReader {
+ public:
+  BufferReader(xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results)
+      : operands_(operands), results_(results) {}
+
+  const void* Operand(std::string_view name, ElementType type, int64_t elements) {
+    auto buffer = operands_.get<xla::ffi::AnyBuffer>(next_operand_++);
+    Require(buffer.has_value(), "the operand ", name, " is missing");
+    return Checked(*buffer, name, type, elements);
+  }
+
+  void* Result(std::string_view name, ElementType type, int64_t elements) {
+    return Checked(NextResult(name), name, type, elements);
+  }
+
+  // The well-aligned part of the next result, less the kMaxAlignment bytes that aligning may cost.
+  Workspace WorkspaceResult() {
+    const xla::ffi::AnyBuffer buffer = NextResult("workspace");
+    if (buffer.size_bytes() <= kMaxAlignment) return {};
+    const uint64_t start = AlignUp(reinterpret_cast<uintptr_t>(buffer.untyped_data()));
+    return {reinterpret_cast<void*>(start), buffer.size_bytes() - kMaxAlignment};
+  }
+
+  void RequireAllRead() const {
+    Require(next_operand_ == operands_.size() && next_result_ == results_.size(), "expected ",
+            next_operand_, " operands and ", next_result_, " results, got ", operands_.size(),
+            " and ", results_.size());
+  }
+
+ private:
+  xla::ffi::AnyBuffer NextResult(std::string_view name) {
+    auto buffer = results_.get<xla::ffi::AnyBuffer>(next_result_++);
+    Require(buffer.has_value(), "the result ", name, " is missing");
+    return **buffer;
+  }
+
+  static void* Checked(const xla::ffi::AnyBuffer& buffer, std::string_view name, ElementType type,
+                       int64_t elements) {
+    Require(buffer.element_type() == XlaType(type), name, " is not ", TraitsOf(type).name);
+    Require(std::cmp_greater_equal(buffer.element_count(), elements), name, " has ",
+            buffer.element_count(), " elements but needs ", elements);
+    return buffer.untyped_data();
+  }
+
+  xla::ffi::RemainingArgs operands_;
+  xla::ffi::RemainingRets results_;
+  size_t next_operand_ = 0;
+  size_t next_result_ = 0;
+};
+
+}  // namespace ltblas

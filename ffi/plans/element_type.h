@@ -1,0 +1,44 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+#include "base/error.h"
+#include "vendor/cublaslt_api.h"
+
+namespace ltblas {
+
+enum class ElementType { kF16, kBF16, kF32, kF64, kC64, kC128, kI8, kI32 };
+
+struct ElementTraits {
+  ElementType type;
+  std::string_view name;  // NumPy's
+  int64_t bytes;
+  cublaslt::cudaDataType_t cuda_type;
+  ElementType scale_type;  // of alpha and beta, when this is the result's type
+};
+
+inline constexpr auto kElementTraits = std::to_array<ElementTraits>({
+    {ElementType::kF16, "float16", 2, cublaslt::CUDA_R_16F, ElementType::kF32},
+    {ElementType::kBF16, "bfloat16", 2, cublaslt::CUDA_R_16BF, ElementType::kF32},
+    {ElementType::kF32, "float32", 4, cublaslt::CUDA_R_32F, ElementType::kF32},
+    {ElementType::kF64, "float64", 8, cublaslt::CUDA_R_64F, ElementType::kF64},
+    {ElementType::kC64, "complex64", 8, cublaslt::CUDA_C_32F, ElementType::kC64},
+    {ElementType::kC128, "complex128", 16, cublaslt::CUDA_C_64F, ElementType::kC128},
+    {ElementType::kI8, "int8", 1, cublaslt::CUDA_R_8I, ElementType::kI32},
+    {ElementType::kI32, "int32", 4, cublaslt::CUDA_R_32I, ElementType::kI32},
+});
+
+inline const ElementTraits& TraitsOf(ElementType type) {
+  return kElementTraits[static_cast<size_t>(type)];
+}
+
+inline ElementType ParseElementType(std::string_view name) {
+  for (const ElementTraits& traits : kElementTraits) {
+    if (traits.name == name) return traits.type;
+  }
+  throw Error(ErrorKind::kInvalidArgument, Concat("unknown element type '", name, "'"));
+}
+
+}  // namespace ltblas

@@ -1,0 +1,88 @@
+#include "plans/matmul_plan.h"
+
+#include <array>
+#include <bit>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "base/hex.h"
+#include "base/lru_cache.h"
+#include "plans/matmul_descriptors.h"
+#include "plans/statistics.h"
+#include "vendor/driver.h"
+
+namespace ltblas {
+namespace {
+
+using cublaslt::cublasLtMatmulAlgo_t;
+
+constexpr size_t kPlansPerDevice = 1024;
+
+struct PlanKey {
+  MatmulProblem problem;
+  MatmulAlignment alignment;
+  size_t workspace_bytes;
+  int64_t library_version;
+  std::optional<std::array<uint64_t, 8>> algorithm;
+
+  auto operator<=>(const PlanKey&) const = default;
+};
+
+class Plan {
+ public:
+  Plan(int device, const PlanKey& key)
+      : descriptors_(device, key.problem, key.alignment), algorithm_(Select(key)) {
+    ++statistics.plans_built;
+    ++statistics.plans_alive;
+  }
+  ~Plan() { --statistics.plans_alive; }
+
+  void Launch(const MatmulBuffers& buffers, driver::CUstream stream) {
+    std::lock_guard lock(mutex_);
+    descriptors_.Launch(algorithm_, buffers, stream);
+  }
+
+ private:
+  cublasLtMatmulAlgo_t Select(const PlanKey& key) const {
+    if (key.algorithm) {
+      const auto chosen = std::bit_cast<cublasLtMatmulAlgo_t>(*key.algorithm);
+      const int64_t version = cublaslt::Get().cublasLtGetVersion();
+      if (version == key.library_version && descriptors_.Accepts(chosen, key.workspace_bytes)) {
+        return chosen;
+      }
+      ++statistics.algorithms_refused;
+    }
+    return descriptors_.Suggest(key.workspace_bytes).front().configuration;
+  }
+
+  std::mutex mutex_;
+  MatmulDescriptors descriptors_;
+  const cublasLtMatmulAlgo_t algorithm_;
+};
+
+LruCache<PlanKey, Plan>& PlansOf(int device) {
+  // Never destroyed: cuBLASLt may be gone by the time static destructors run.
+  static auto* caches = new std::map<int, LruCache<PlanKey, Plan>>;
+  static std::mutex mutex;
+  std::lock_guard lock(mutex);
+  return caches->try_emplace(device, kPlansPerDevice).first->second;
+}
+
+}  // namespace
+
+void LaunchMatmul(int device, const MatmulProblem& problem, const ChosenAlgorithm& chosen,
+                  const MatmulBuffers& buffers, driver::CUstream stream) {
+  PlanKey key{problem, MatmulAlignment::Of(problem, buffers), buffers.workspace_bytes,
+              chosen.library_version, std::nullopt};
+  if (!chosen.hex.empty()) FromHex(chosen.hex, key.algorithm.emplace(), "the algorithm");
+  // A first call may come during graph capture, and cuBLASLt sets itself up lazily.
+  const driver::RelaxedCapture relaxed;
+  PlansOf(device)
+      .GetOrMake(key, [&] { return std::make_shared<Plan>(device, key); })
+      ->Launch(buffers, stream);
+  ++statistics.launches;
+}
+
+}  // namespace ltblas

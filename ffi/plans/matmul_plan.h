@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "plans/matmul_problem.h"
+#include "vendor/driver_api.h"
+
+namespace ltblas {
+
+// The winner of a search, as a compiled program carries it. Empty `hex` asks for the heuristic's
+// favourite, which also stands in when the winner does not hold for this library, card or buffers.
+struct ChosenAlgorithm {
+  std::string_view hex;
+  int64_t library_version;
+};
+
+// Enqueues the product on `stream`, with a plan that is built once and cached for `device`.
+void LaunchMatmul(int device, const MatmulProblem& problem, const ChosenAlgorithm& chosen,
+                  const MatmulBuffers& buffers, driver::CUstream stream);
+
+}  // namespace ltblas

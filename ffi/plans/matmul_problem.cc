@@ -1,0 +1,98 @@
+#include "plans/matmul_problem.h"
+
+#include <cstring>
+#include <utility>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+
+namespace ltblas {
+namespace {
+
+constexpr std::string_view kActivationNames[] = {"none", "relu", "gelu"};
+
+void ValidateLayout(const MatrixLayout& matrix, std::string_view name) {
+  Require(matrix.rows > 0 && matrix.columns > 0, name, " is empty");
+  Require(std::in_range<int32_t>(matrix.rows) && std::in_range<int32_t>(matrix.columns), name,
+          " has a dimension beyond 32 bits");
+  Require(matrix.leading >= matrix.rows, name, "'s leading dimension is less than its rows");
+  Require(matrix.batch_stride >= 0, name, " has a negative batch stride");
+}
+
+// Rows and columns after op().
+std::pair<int64_t, int64_t> Extent(const MatrixLayout& matrix, bool transposed) {
+  return transposed ? std::pair(matrix.columns, matrix.rows)
+                    : std::pair(matrix.rows, matrix.columns);
+}
+
+std::string DescribeLayout(const MatrixLayout& matrix, bool transposed) {
+  return Concat(matrix.rows, "x", matrix.columns, transposed ? " transposed" : "", " (leading ",
+                matrix.leading, ", stride ", matrix.batch_stride, ")");
+}
+
+}  // namespace
+
+int64_t MatrixLayout::Span(int64_t batch) const {
+  return MultiplyAdd(batch - 1, batch_stride, MultiplyAdd(columns - 1, leading, rows));
+}
+
+Activation ParseActivation(std::string_view name) {
+  for (size_t i = 0; i < std::size(kActivationNames); ++i) {
+    if (kActivationNames[i] == name) return static_cast<Activation>(i);
+  }
+  throw Error(ErrorKind::kInvalidArgument, Concat("unknown activation '", name, "'"));
+}
+
+void MatmulProblem::Validate() const {
+  ValidateLayout(a, "A");
+  ValidateLayout(b, "B");
+  ValidateLayout(d, "D");
+  ValidateLayout(bias(), "the bias");
+  Require(Narrow<int32_t>(batch, "batch") > 0, "the batch is empty");
+  Require(batch == 1 || d.batch_stride > 0, "D's matrices overlap");
+  const auto [m, a_depth] = Extent(a, transpose_a);
+  const auto [b_depth, n] = Extent(b, transpose_b);
+  Require(m == d.rows && n == d.columns && a_depth == b_depth, "A, B and D do not fit together");
+  Require(!keeps_preactivation || activation == Activation::kGelu,
+          "only GELU can keep its pre-activation");
+}
+
+std::string MatmulProblem::Describe() const {
+  return Concat(TraitsOf(input_type).name, " to ", TraitsOf(output_type).name,
+                tf32 ? " in TF32" : "", ", batch ", batch, ", column-major A ",
+                DescribeLayout(a, transpose_a), ", B ", DescribeLayout(b, transpose_b), ", D ",
+                DescribeLayout(d, false), has_addend ? ", addend" : "", has_bias ? ", bias" : "",
+                ", activation ", kActivationNames[static_cast<size_t>(activation)],
+                keeps_preactivation ? ", pre-activation kept" : "");
+}
+
+MatmulAlignment MatmulAlignment::Of(const MatmulProblem& problem, const MatmulBuffers& buffers) {
+  const auto of = [&](const void* address, int64_t batch_stride, ElementType type) {
+    const uint64_t step = problem.batch > 1 ? batch_stride * TraitsOf(type).bytes : 0;
+    return AlignmentOf(reinterpret_cast<uintptr_t>(address) | step);
+  };
+  const ElementType out = problem.output_type;
+  return {
+      .a = of(buffers.a, problem.a.batch_stride, problem.input_type),
+      .b = of(buffers.b, problem.b.batch_stride, problem.input_type),
+      .c = of(problem.has_addend ? buffers.addend : buffers.d, problem.d.batch_stride, out),
+      .d = of(buffers.d, problem.d.batch_stride, out),
+      .bias = of(buffers.bias, problem.bias_stride, out),
+      .preactivation = of(buffers.preactivation, problem.d.batch_stride, out),
+  };
+}
+
+HostScale::HostScale(std::complex<double> value, ElementType type) {
+  const auto store = [this](auto typed) { std::memcpy(bytes_, &typed, sizeof typed); };
+  // A real number is the first half of a complex one.
+  if (type == ElementType::kI32) {
+    Require(value == 0.0 || value == 1.0, "an integer product's scales must be 0 or 1");
+    store(static_cast<int32_t>(value.real()));
+  } else if (type == ElementType::kF64 || type == ElementType::kC128) {
+    store(value);
+  } else {
+    store(std::complex<float>(value));
+  }
+}
+
+}  // namespace ltblas

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <compare>
+#include <complex>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "plans/element_type.h"
+
+namespace ltblas {
+
+// A batch of column-major matrices as they are stored. Distances count elements.
+struct MatrixLayout {
+  int64_t rows;
+  int64_t columns;
+  int64_t leading;
+  int64_t batch_stride;
+
+  // From the first element to just past the last.
+  int64_t Span(int64_t batch) const;
+  auto operator<=>(const MatrixLayout&) const = default;
+};
+
+enum class Activation { kNone, kRelu, kGelu };
+
+Activation ParseActivation(std::string_view name);
+
+// D = activation(alpha * op(A) * op(B) + beta * C + bias). C and the pre-activation have D's
+// layout; the bias has one element for each row of D.
+struct MatmulProblem {
+  MatrixLayout a;
+  MatrixLayout b;
+  MatrixLayout d;
+  bool transpose_a;
+  bool transpose_b;
+  int64_t batch;
+  ElementType input_type;
+  ElementType output_type;
+  bool tf32;
+  bool has_addend;
+  bool has_bias;
+  int64_t bias_stride;
+  Activation activation;
+  bool keeps_preactivation;
+  bool scales_on_device;
+
+  // Throws unless the fields agree with each other.
+  void Validate() const;
+  std::string Describe() const;
+
+  MatrixLayout bias() const { return {d.rows, 1, d.rows, bias_stride}; }
+  ElementType scale_type() const { return TraitsOf(output_type).scale_type; }
+  auto operator<=>(const MatmulProblem&) const = default;
+};
+
+// Addresses for one launch; null where the problem has no such operand.
+struct MatmulBuffers {
+  const void* a = nullptr;
+  const void* b = nullptr;
+  const void* addend = nullptr;
+  const void* bias = nullptr;
+  const void* alpha = nullptr;
+  const void* beta = nullptr;
+  void* d = nullptr;
+  void* preactivation = nullptr;
+  void* workspace = nullptr;
+  size_t workspace_bytes = 0;
+};
+
+// In bytes, holding for every matrix of the batch.
+struct MatmulAlignment {
+  uint32_t a;
+  uint32_t b;
+  uint32_t c;
+  uint32_t d;
+  uint32_t bias;
+  uint32_t preactivation;
+
+  static MatmulAlignment Of(const MatmulProblem& problem, const MatmulBuffers& buffers);
+  auto operator<=>(const MatmulAlignment&) const = default;
+};
+
+// alpha or beta in host memory, in the type that cuBLASLt reads.
+class HostScale {
+ public:
+  HostScale(std::complex<double> value, ElementType type);
+  const void* data() const { return bytes_; }
+
+ private:
+  alignas(16) std::byte bytes_[16] = {};
+};
+
+}  // namespace ltblas
