@@ -1,0 +1,18 @@
+"""NVIDIA's math libraries inside `jax.jit`."""
+
+from jax_ltblas._choice.explain import explain
+from jax_ltblas._core.errors import UnsupportedError
+from jax_ltblas._core.options import options
+from jax_ltblas._ops.matmul.api import dot_general, gemm, linear, matmul
+from jax_ltblas._ops.policies import dots_saveable
+
+__all__ = [
+    "UnsupportedError",
+    "dot_general",
+    "dots_saveable",
+    "explain",
+    "gemm",
+    "linear",
+    "matmul",
+    "options",
+]

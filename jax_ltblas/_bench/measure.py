@@ -1,0 +1,110 @@
+"""Measures one row: compiles its contenders, checks their results, and then times them."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_ltblas._bench import ceilings
+from jax_ltblas._bench.data import OperandSet, count_bytes, operand_sets
+from jax_ltblas._bench.pytorch import as_jax, pytorch_contender
+from jax_ltblas._bench.row import Row
+from jax_ltblas._bench.timing import Contender, time_contenders
+from jax_ltblas._choice.explain import explain
+from jax_ltblas._core.dtypes import C128, F64
+from jax_ltblas._core.errors import UnsupportedError
+from jax_ltblas._core.options import options
+
+
+@dataclasses.dataclass
+class Cell:
+    """One contender on one row. It has a time only if its result was right."""
+
+    microseconds: float | None = None
+    ratio: float | None = None  # XLA's time over this
+    ceiling_share: float | None = None
+    compile_seconds: float | None = None
+    distance: float | None = None  # from XLA's result, relative
+    wrong: bool = False
+    unavailable: str | None = None
+
+
+@dataclasses.dataclass
+class Measurement:
+    name: str
+    clock: str
+    default_runs_on: str
+    cells: dict[str, Cell]
+
+
+def measure(row: Row, torch: Any | None) -> Measurement:
+    with jax.enable_x64(row.kind.dtype in (F64, C128)):
+        sets = operand_sets(row.operands)
+        cells, contenders = _prepare(row, sets, torch)
+        expected = jax.tree.leaves(contenders["xla"].launch(0))
+        for name, contender in list(contenders.items()):
+            results = contender.wait(contender.launch(0))
+            results = jax.tree.leaves(as_jax(results) if name == "pytorch" else results)
+            distance = max(float(_distance(*pair)) for pair in zip(results, expected, strict=True))
+            cells[name].distance = distance
+            cells[name].wrong = not distance <= row.kind.tolerance
+            if cells[name].wrong and name != "xla":
+                del contenders[name]
+        floor = ceilings.floor_seconds(row.kind, row.flops, count_bytes([*sets[0], *expected]))
+        timings = time_contenders(contenders, len(sets))
+        with options(implementation="auto"):
+            runners = {entry.implementation for entry in explain(row.ours, *sets[0])}
+    for name, seconds in timings.seconds.items():
+        cells[name].microseconds = seconds * 1e6
+        cells[name].ratio = timings.seconds["xla"] / seconds
+        cells[name].ceiling_share = floor / seconds
+    return Measurement(row.name, timings.clock, "+".join(sorted(runners)), cells)
+
+
+def _prepare(
+    row: Row, sets: Sequence[OperandSet], torch: Any | None
+) -> tuple[dict[str, Cell], dict[str, Contender]]:
+    makers: dict[str, Callable[[], Contender]] = {
+        "xla": functools.partial(_compile, row.baseline, "xla", sets),
+        "ffi": functools.partial(_compile, row.ours, "ffi", sets),
+        "default": functools.partial(_compile, row.ours, "auto", sets),
+    }
+    cells, contenders = {}, {}
+    for name, make in makers.items():
+        start = time.perf_counter()
+        try:
+            contenders[name] = make()
+            cells[name] = Cell(compile_seconds=time.perf_counter() - start)
+        except UnsupportedError as error:
+            cells[name] = Cell(unavailable=str(error))
+    if torch is not None:
+        contender = pytorch_contender(torch, row, sets)
+        try:
+            contender.launch(0)
+            contenders["pytorch"], cells["pytorch"] = contender, Cell()
+        except RuntimeError as error:
+            cells["pytorch"] = Cell(unavailable=str(error))
+    return cells, contenders
+
+
+def _compile(
+    function: Callable[..., Any], implementation: Any, sets: Sequence[OperandSet]
+) -> Contender:
+    with options(implementation=implementation):
+        program = jax.jit(function).lower(*sets[0]).compile()
+    return Contender(lambda index: program(*sets[index]), jax.block_until_ready)
+
+
+@jax.jit
+def _distance(actual: jax.Array, expected: jax.Array) -> jax.Array:
+    """The norm of the difference over the expected norm; infinite where that is not a number."""
+    if jnp.issubdtype(expected.dtype, jnp.integer):
+        return jnp.mean(actual != expected, dtype=jnp.float32)
+    wide = jnp.promote_types(expected.dtype, jnp.float32)
+    actual, expected = actual.astype(wide).ravel(), expected.astype(wide).ravel()
+    distance = jnp.linalg.norm(actual - expected) / jnp.linalg.norm(expected)
+    return jnp.where(jnp.isnan(distance), jnp.inf, distance)

@@ -1,0 +1,37 @@
+"""PyTorch's column."""
+
+import importlib.util
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jax_ltblas._bench.data import OperandSet
+from jax_ltblas._bench.row import Row
+from jax_ltblas._bench.timing import Contender
+
+
+def import_pytorch() -> Any | None:
+    """None unless it is installed and runs on the device that JAX uses."""
+    if importlib.util.find_spec("torch") is None:
+        return None
+    import torch
+
+    usable = {"cpu": True, "gpu": torch.cuda.is_available()}
+    return torch if usable.get(jax.default_backend()) else None
+
+
+def pytorch_contender(torch: Any, row: Row, sets: Sequence[OperandSet]) -> Contender:
+    torch.set_float32_matmul_precision("highest" if row.kind.precision == "highest" else "high")
+    tensors = [[torch.from_dlpack(x) for x in jax.block_until_ready(each)] for each in sets]
+
+    def wait(result: Any) -> Any:
+        if jax.default_backend() == "gpu":
+            torch.cuda.synchronize()
+        return result
+
+    return Contender(lambda index: row.pytorch(torch, *tensors[index]), wait)
+
+
+def as_jax(results: Any) -> Any:
+    return jax.tree.map(lambda tensor: jax.dlpack.from_dlpack(tensor.contiguous()), results)

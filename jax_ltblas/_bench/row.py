@@ -1,0 +1,37 @@
+"""What an operation tells the benchmark."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Operand(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    deviation: float = 1.0
+
+
+class Kind(NamedTuple):
+    """A type of arithmetic, which has its own ceiling on a card."""
+
+    dtype: np.dtype
+    precision: str
+    result_dtype: np.dtype
+    # The largest relative distance between two right results.
+    tolerance: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    name: str
+    kind: Kind
+    operands: tuple[Operand, ...]
+    flops: int
+    # What a user would write without this package.
+    baseline: Callable[..., Any]
+    # The same through this package, under whichever options the benchmark sets.
+    ours: Callable[..., Any]
+    # The same on PyTorch's tensors; its first argument is the `torch` module.
+    pytorch: Callable[..., Any]

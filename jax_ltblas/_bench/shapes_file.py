@@ -1,0 +1,61 @@
+"""Reads a CSV file of shapes: columns m, n and k, and optionally trans_a and trans_b."""
+
+import codecs
+import csv
+import io
+import pathlib
+from collections.abc import Iterator
+
+from jax_ltblas._bench.matmul_rows import Shape
+
+_SIZES, _FLAGS = ("m", "n", "k"), ("trans_a", "trans_b")
+_FLAG_WORDS = {"": False, "0": False, "false": False, "1": True, "true": True}
+
+
+def read_shapes(path: pathlib.Path) -> list[Shape]:
+    """Raises ValueError with the file, the line and the cause."""
+    text = _decode(path.read_bytes())
+    for delimiter in ",;\t":
+        rows = _rows(path, text, delimiter)
+        # A spreadsheet may put a title above the header.
+        header = next((cells for _, cells in rows if set(_SIZES) <= set(cells)), None)
+        if header is not None:
+            break
+    else:
+        raise ValueError(f"{path}: no line names the columns m, n and k")
+    shapes = [_parse(header, cells, f"{path}, line {line}") for line, cells in rows if any(cells)]
+    if not shapes:
+        raise ValueError(f"{path}: no shapes follow the header")
+    return shapes
+
+
+def _decode(data: bytes) -> str:
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # The cells that matter are ASCII, so a title in some other encoding does no harm.
+    return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+
+
+def _rows(path: pathlib.Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for cells in reader:
+            yield reader.line_num, [cell.strip().lower() for cell in cells]
+    except csv.Error as error:
+        raise ValueError(f"{path}, line {reader.line_num}: {error}") from error
+
+
+def _parse(header: list[str], cells: list[str], place: str) -> Shape:
+    if any(cells[len(header) :]):
+        raise ValueError(f"{place}: more cells than the header has columns")
+    named = dict(zip(header, cells, strict=False))
+    for name in _SIZES + _FLAGS:
+        if name in header and name not in named:
+            raise ValueError(f"{place}: the row ends before its {name}")
+    for name in _SIZES:
+        if not (named[name].isdecimal() and int(named[name]) > 0):
+            raise ValueError(f"{place}: {name} must be a positive integer, not {named[name]!r}")
+    for name in _FLAGS:
+        if named.setdefault(name, "") not in _FLAG_WORDS:
+            raise ValueError(f"{place}: {name} must be 0 or 1, not {named[name]!r}")
+    m, n, k = (int(named[name]) for name in _SIZES)
+    return Shape(m, n, k, _FLAG_WORDS[named["trans_a"]], _FLAG_WORDS[named["trans_b"]])

@@ -1,0 +1,28 @@
+"""Prints measurements, a line at a time."""
+
+from collections.abc import Sequence
+
+from jax_ltblas._bench.measure import Cell, Measurement
+
+_CELL_WIDTH = 31
+
+
+def header(name_width: int, contenders: Sequence[str]) -> str:
+    names = "".join(f"{name:>{_CELL_WIDTH}}" for name in contenders)
+    units = f"{'µs  ratio  ceil compile':>{_CELL_WIDTH}}" * len(contenders)
+    return f"{'':<{name_width}}{names}\n{'problem':<{name_width}}{units}  clock   default is"
+
+
+def line(name_width: int, measurement: Measurement) -> str:
+    cells = "".join(f"{_cell(cell):>{_CELL_WIDTH}}" for cell in measurement.cells.values())
+    tail = f"{measurement.clock:<8}{measurement.default_runs_on}"
+    return f"{measurement.name:<{name_width}}{cells}  {tail}"
+
+
+def _cell(cell: Cell) -> str:
+    if cell.unavailable:
+        return "unavailable"
+    if cell.wrong:
+        return f"WRONG by {cell.distance:.1e}"
+    compiled = "-" if cell.compile_seconds is None else f"{cell.compile_seconds:.2f} s"
+    return f"{cell.microseconds:.1f} {cell.ratio:5.2f}× {cell.ceiling_share:5.0%} {compiled:>7}"

@@ -1,0 +1,1 @@
+"""How a problem's implementation is measured, recorded and reported."""

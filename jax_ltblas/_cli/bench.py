@@ -1,0 +1,95 @@
+"""`python -m jax_ltblas bench`."""
+
+import argparse
+import dataclasses
+import json
+import pathlib
+import sys
+from typing import TextIO
+
+import jax
+
+from jax_ltblas._bench import table
+from jax_ltblas._bench.matmul_rows import KINDS, product_row, standard_rows
+from jax_ltblas._bench.measure import Measurement, measure
+from jax_ltblas._bench.pytorch import import_pytorch
+from jax_ltblas._bench.row import Row
+from jax_ltblas._bench.shapes_file import read_shapes
+from jax_ltblas._cli.environment import describe_environment, format_environment
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--shapes",
+        type=pathlib.Path,
+        metavar="FILE.csv",
+        help="time these products, not the standard rows; columns m, n, k, [trans_a, trans_b]",
+    )
+    parser.add_argument("--dtype", choices=KINDS, help="the type for --shapes (default: bf16)")
+    parser.add_argument(
+        "--filter",
+        action="append",
+        metavar="TEXT",
+        help="keep the rows whose name contains TEXT; repeat it to keep more",
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="print JSON, and send the table to standard error"
+    )
+
+
+def _select_rows(arguments: argparse.Namespace) -> list[Row]:
+    if arguments.shapes is not None:
+        kind = arguments.dtype or "bf16"
+        rows = [product_row(kind, shape) for shape in read_shapes(arguments.shapes)]
+    elif arguments.dtype:
+        raise ValueError("--dtype goes with --shapes; to pick standard rows, use --filter")
+    else:
+        rows = standard_rows()
+    texts = [text.lower().replace("×", "x") for text in arguments.filter or [""]]
+    kept = [row for row in rows if any(text in row.name.lower() for text in texts)]
+    if not kept:
+        names = "; ".join(row.name for row in rows[:20])
+        raise ValueError(f"no row's name contains {' or '.join(map(repr, texts))}. Names: {names}")
+    return kept
+
+
+def run_bench(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    try:
+        rows = _select_rows(arguments)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    environment, torch = describe_environment(), import_pytorch()
+    if torch is not None:
+        environment["pytorch"] = torch.__version__
+    screen = sys.stderr if arguments.json else sys.stdout
+    print(format_environment(environment), end="\n\n", file=screen)
+    width = max(len("problem"), *(len(row.name) for row in rows))
+    print(table.header(width, ["xla", "ffi", "default", *["pytorch"] * bool(torch)]), file=screen)
+
+    measurements, failures = [], {}
+    try:
+        for row in rows:
+            try:
+                measurements.append(measure(row, torch))
+                print(table.line(width, measurements[-1]), file=screen, flush=True)
+            except jax.errors.JaxRuntimeError as error:
+                failures[row.name] = str(error)
+                print(f"{row.name:<{width}}  failed: {error}", file=screen, flush=True)
+    finally:
+        # What has been measured survives Ctrl-C.
+        if arguments.json:
+            finished = [dataclasses.asdict(measurement) for measurement in measurements]
+            print(json.dumps({**environment, "rows": finished, "failures": failures}, indent=1))
+    _print_first_refusals(measurements, screen)
+    wrong = any(c.wrong for m in measurements for name, c in m.cells.items() if name != "pytorch")
+    return 1 if wrong or failures else 0
+
+
+def _print_first_refusals(measurements: list[Measurement], screen: TextIO) -> None:
+    causes: dict[str, str] = {}
+    for measurement in measurements:
+        for name, cell in measurement.cells.items():
+            if cell.unavailable:
+                causes.setdefault(name, f"{measurement.name}: {cell.unavailable}")
+    for name, cause in causes.items():
+        print(f"\n{name} was first unavailable for {cause}", file=screen)

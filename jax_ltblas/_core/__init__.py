@@ -1,0 +1,1 @@
+"""Options, errors, types and operands: what every other layer needs."""

@@ -1,0 +1,28 @@
+"""Element types."""
+
+import jax.numpy as jnp
+import numpy as np
+
+F16, BF16 = np.dtype(jnp.float16), np.dtype(jnp.bfloat16)
+F32, F64 = np.dtype(jnp.float32), np.dtype(jnp.float64)
+C64, C128 = np.dtype(jnp.complex64), np.dtype(jnp.complex128)
+I8, I32 = np.dtype(jnp.int8), np.dtype(jnp.int32)
+
+
+def is_real_float(dtype: np.dtype) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
+def scale_dtype(dtype: np.dtype) -> np.dtype:
+    """The type of alpha and beta, and of the arithmetic on them, for a result of `dtype`."""
+    return F32 if is_real_float(dtype) and dtype.itemsize < F32.itemsize else dtype
+
+
+def _kind(dtype: np.dtype) -> int:
+    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    return next((i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind)), len(kinds))
+
+
+def keeps_kind(source: np.dtype, target: np.dtype) -> bool:
+    """Whether a cast at most rounds, and so drops no fraction and no imaginary part."""
+    return _kind(source) <= _kind(target)

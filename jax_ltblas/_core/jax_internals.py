@@ -1,0 +1,73 @@
+"""The one file that relies on what JAX keeps private. CI tries it on the oldest and newest JAX."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import api_util, core, sharding_impls
+from jax._src.interpreters import batching, mlir, partial_eval
+from jax._src.lax import lax
+from jax.sharding import NamedSharding
+
+CanonicalPrecision = (
+    tuple[jax.lax.Precision, jax.lax.Precision] | jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset
+)
+
+
+def resolve_precision(precision: Any) -> CanonicalPrecision:
+    """Applies `jax.default_matmul_precision` now, so that no later context can."""
+    return lax.canonicalize_precision(precision) or (jax.lax.Precision.DEFAULT,) * 2
+
+
+def index_tuple(axes: Any) -> tuple[int, ...]:
+    return api_util._ensure_index_tuple(axes)
+
+
+def abstract_results(function: Callable[..., Any], *avals: Any) -> list[Any]:
+    """Like `jax.eval_shape`, but on abstract values, with their sharding and varying axes."""
+    debug_info = api_util.debug_info("jax_ltblas", function, avals, {})
+    return partial_eval.abstract_eval_fun(function, *avals, debug_info=debug_info)
+
+
+def align_varying_axes(*operands: jax.Array) -> list[jax.Array]:
+    """Inside `shard_map`, makes every operand vary over the axes that any of them does."""
+    return list(core.auto_insert_reshard(*operands))
+
+
+def with_weak_type(value: jax.Array, dtype: np.dtype, weak_type: bool) -> jax.Array:
+    return lax._convert_element_type(value, dtype, weak_type, warn_on_complex_to_real_cast=False)
+
+
+def explicit_sharding(aval: Any) -> NamedSharding | None:
+    """The value's sharding, if its mesh has axes whose sharding is part of the type."""
+    return aval.sharding if aval.sharding.mesh.explicit_axes else None
+
+
+def sharding_with_batch_axis(axis_data: Any, sharding: NamedSharding) -> NamedSharding:
+    return batching.get_sharding_for_vmap(axis_data, sharding, 0)
+
+
+def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether XLA will split this operation's operands among devices after lowering."""
+    context = ctx.module_context.axis_context
+    if isinstance(context, sharding_impls.SPMDAxisContext):
+        return any(
+            size > 1 and axis not in context.manual_axes
+            for axis, size in context.mesh.shape.items()
+        )
+    return context.num_devices > 1
+
+
+def is_exporting(ctx: mlir.LoweringRuleContext) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
+
+
+def traced_permutation(value: Any) -> tuple[int, ...] | None:
+    """The permutation of the transpose that made a traced value, if that can be seen."""
+    while hasattr(type(value), "primal"):
+        value = value.primal
+    equation = getattr(value, "parent", None)
+    if getattr(equation, "primitive", None) is jax.lax.transpose_p:
+        return tuple(equation.params["permutation"])  # type: ignore[union-attr]
+    return None

@@ -1,0 +1,46 @@
+"""How a public function takes its arguments."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_CONVERTIBLE = (np.ndarray, np.generic, bool, int, float, complex)
+
+
+def as_operand(operation: str, name: str, value: Any) -> jax.Array:
+    """Accepts what `jax.numpy` does, which excludes lists."""
+    if isinstance(value, jax.Array):
+        return value
+    complaint = f"{operation}: {name} must be an array or a scalar of a JAX type"
+    if not isinstance(value, _CONVERTIBLE) and not hasattr(value, "__jax_array__"):
+        raise TypeError(f"{complaint}, not {type(value).__name__}")
+    try:
+        return jnp.asarray(value)
+    except TypeError as error:
+        raise TypeError(f"{complaint}: {error}") from error
+
+
+def any_traced(*values: Any) -> bool:
+    return any(isinstance(value, jax.core.Tracer) for value in values)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _jitted(function: Callable[..., jax.Array], static: tuple[Any, ...], *arrays: Any) -> jax.Array:
+    return function(*(s if a is None else a for s, a in zip(static, arrays, strict=True)))
+
+
+def dispatch(function: Callable[..., jax.Array], *arguments: Any) -> jax.Array:
+    """Calls `function`: as one cached program when eager, in line when traced.
+
+    An inner `jit` would hide from a traced call that its operand is a transpose. Arguments other
+    than arrays must be hashable.
+    """
+    if any_traced(*arguments):
+        return function(*arguments)
+    arrays = [x if isinstance(x, jax.Array) else None for x in arguments]
+    static = [x if array is None else None for x, array in zip(arguments, arrays, strict=True)]
+    return _jitted(function, tuple(static), *arrays)

@@ -1,0 +1,77 @@
+"""Options: from the argument, else the context, else the environment, else the default."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+
+Implementation = Literal["auto", "ffi", "xla"]
+OnMiss = Literal["search", "heuristic"]
+
+
+class Options(NamedTuple):
+    """Every option, resolved. Hashable, so that a primitive can carry it to its lowering."""
+
+    implementation: Implementation = "auto"
+    on_miss: OnMiss = "search"
+    deterministic: bool = False
+
+
+_ALLOWED: dict[str, Sequence[Any]] = {
+    "implementation": ("auto", "ffi", "xla"),
+    "on_miss": ("search", "heuristic"),
+    "deterministic": (False, True),
+}
+_VARIABLES = {name: f"JAX_LTBLAS_{name.upper()}" for name in _ALLOWED}
+_FLAG_WORDS = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("0", "false", "no", "off"), False),
+}
+
+# Sorted (name, value) pairs. JAX keeps them per thread and makes them part of jit's cache key.
+_overrides = jax.make_user_context(())
+
+
+def _checked(name: str, value: Any, source: str) -> Any:
+    if value not in _ALLOWED[name]:
+        allowed = ", ".join(map(repr, _ALLOWED[name]))
+        raise ValueError(f"{source} must be one of {allowed}, not {value!r}")
+    return value
+
+
+@contextlib.contextmanager
+def options(
+    *,
+    implementation: Implementation | None = None,
+    on_miss: OnMiss | None = None,
+    deterministic: bool | None = None,
+) -> Iterator[None]:
+    """Sets options for this thread. Contexts nest, and `None` leaves an option as it is.
+
+    Args:
+        implementation: `"auto"` for the fastest known way, `"ffi"` for this package's handlers
+            or an error, `"xla"` for plain JAX.
+        on_miss: for a problem that this process has not met, `"search"` times cuBLASLt's
+            candidates while compiling and `"heuristic"` takes its favourite.
+        deterministic: never choose by timing, so that every process makes the same choice.
+    """
+    given = {"implementation": implementation, "on_miss": on_miss, "deterministic": deterministic}
+    merged = dict(_overrides.value)
+    for name, value in given.items():
+        if value is not None:
+            merged[name] = _checked(name, value, name)
+    with _overrides(tuple(sorted(merged.items()))):
+        yield
+
+
+def resolve_options(implementation: Implementation | None) -> Options:
+    values = dict(_overrides.value)
+    if implementation is not None:
+        values["implementation"] = _checked("implementation", implementation, "implementation")
+    for name, variable in _VARIABLES.items():
+        if name not in values and (text := os.environ.get(variable, "").strip().lower()):
+            value = _FLAG_WORDS.get(text, text) if name == "deterministic" else text
+            values[name] = _checked(name, value, variable)
+    return Options(**values)

@@ -1,0 +1,186 @@
+"""`matmul`, `dot_general`, `linear` and `gemm`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_ltblas._choice.recorder import is_recording
+from jax_ltblas._core import jax_internals
+from jax_ltblas._core.errors import naming_operands
+from jax_ltblas._core.operands import any_traced, as_operand, dispatch
+from jax_ltblas._core.options import Implementation, Options, resolve_options
+from jax_ltblas._ops.matmul.epilogue import as_scale, check_activation, with_epilogue
+from jax_ltblas._ops.matmul.labelling import (
+    Contraction,
+    DimensionNumbers,
+    Request,
+    label_dot_general,
+    label_matmul,
+)
+from jax_ltblas._ops.matmul.plain import plain_product
+from jax_ltblas._ops.matmul.primitive import bind_product
+from jax_ltblas._ops.matmul.product import Activation, Product, Terms
+
+OutSharding = NamedSharding | PartitionSpec | None
+
+
+def matmul(
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: OutSharding = None,
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """`jnp.matmul`, with its promotion, broadcasting, precision rules and errors.
+
+    `implementation` is `"auto"`, `"ffi"` or `"xla"`; `None` takes it from `options`.
+    """
+    a, b = as_operand("matmul", "a", a), as_operand("matmul", "b", b)
+    request = _request(precision, preferred_element_type, out_sharding)
+    return dispatch(_matmul, a, b, request, resolve_options(implementation))
+
+
+def dot_general(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    out_sharding: OutSharding = None,
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """`lax.dot_general`, with its result type, precision rules and errors.
+
+    `implementation` is `"auto"`, `"ffi"` or `"xla"`; `None` takes it from `options`.
+    """
+    lhs, rhs = as_operand("dot_general", "lhs", lhs), as_operand("dot_general", "rhs", rhs)
+    numbers = tuple(tuple(map(jax_internals.index_tuple, pair)) for pair in dimension_numbers)
+    request = _request(precision, preferred_element_type, out_sharding)
+    return dispatch(_dot_general, lhs, rhs, numbers, request, resolve_options(implementation))
+
+
+def linear(
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    activation: Activation | None = None,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: OutSharding = None,
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """`activation(x[..., K] @ w[K, N] + bias[N])`, in the type of `x @ w`.
+
+    `activation` is `None`, `"relu"` or `"gelu"` (the tanh form, as `jax.nn.gelu`'s default). The
+    other keywords are `matmul`'s.
+    """
+    x, w = as_operand("linear", "x", x), as_operand("linear", "w", w)
+    bias = None if bias is None else as_operand("linear", "bias", bias)
+    check_activation("linear", activation)
+    request = _request(precision, preferred_element_type, out_sharding)
+    return dispatch(_linear, x, w, bias, activation, request, resolve_options(implementation))
+
+
+def gemm(
+    a: ArrayLike,
+    b: ArrayLike,
+    c: ArrayLike | None = None,
+    *,
+    alpha: ArrayLike = 1,
+    beta: ArrayLike = 1,
+    trans_a: bool = False,
+    trans_b: bool = False,
+    bias: ArrayLike | None = None,
+    activation: Activation | None = None,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """`activation(alpha * op(a) @ op(b) + beta * c + bias[N])`, in the type of `a @ b`.
+
+    `op` swaps the last two axes if `trans_a` or `trans_b` says so, and never conjugates. Leading
+    axes are a batch, and broadcast; `c` broadcasts to the result. `alpha` and `beta` are scalars,
+    and may be traced. `beta == 0` ignores `c`, NaN or not. The other keywords are `linear`'s.
+    """
+    a, b = as_operand("gemm", "a", a), as_operand("gemm", "b", b)
+    c = None if c is None else as_operand("gemm", "c", c)
+    bias = None if bias is None else as_operand("gemm", "bias", bias)
+    traced = any_traced(a, b, c, alpha, beta, bias)
+    alpha, beta = as_scale("alpha", alpha, traced), as_scale("beta", beta, traced)
+    check_activation("gemm", activation)
+    transposes = bool(trans_a), bool(trans_b)
+    request = _request(precision, preferred_element_type, None)
+    options = resolve_options(implementation)
+    return dispatch(_gemm, a, b, transposes, activation, request, options, alpha, c, beta, bias)
+
+
+def _request(precision: Any, preferred_element_type: Any, out_sharding: OutSharding) -> Request:
+    return Request(jax_internals.resolve_precision(precision), preferred_element_type, out_sharding)
+
+
+def _matmul(a: jax.Array, b: jax.Array, request: Request, options: Options) -> jax.Array:
+    with naming_operands("matmul", a=a, b=b):
+        contraction = label_matmul(a, b, request)
+    return _multiply(contraction, options, contraction.product)
+
+
+def _dot_general(
+    lhs: jax.Array, rhs: jax.Array, numbers: DimensionNumbers, request: Request, options: Options
+) -> jax.Array:
+    with naming_operands("dot_general", lhs=lhs, rhs=rhs):
+        contraction = label_dot_general(lhs, rhs, numbers, request)
+    return _multiply(contraction, options, contraction.product)
+
+
+def _linear(
+    x: jax.Array,
+    w: jax.Array,
+    bias: jax.Array | None,
+    activation: Activation | None,
+    request: Request,
+    options: Options,
+) -> jax.Array:
+    with naming_operands("linear", x=x, w=w):
+        if w.ndim != 2:
+            raise ValueError("w must be a matrix [K, N]; for a batch of them, use gemm or vmap")
+        contraction = label_matmul(x, w, request)
+    epilogue = with_epilogue("linear", contraction, Terms(bias=bias), activation)
+    return _multiply(contraction, options, *epilogue)
+
+
+def _gemm(
+    a: jax.Array,
+    b: jax.Array,
+    transposes: tuple[bool, bool],
+    activation: Activation | None,
+    request: Request,
+    options: Options,
+    *terms: Any,
+) -> jax.Array:
+    with naming_operands("gemm", a=a, b=b):
+        for name, operand in (("a", a), ("b", b)):
+            if operand.ndim < 2:
+                raise ValueError(f"{name} must have at least two axes; for vectors, use matmul")
+        a, b = (x.mT if swap else x for x, swap in zip((a, b), transposes, strict=True))
+        contraction = label_matmul(a, b, request)
+    epilogue = with_epilogue("gemm", contraction, Terms(*terms), activation)
+    return _multiply(contraction, options, *epilogue)
+
+
+def _multiply(
+    contraction: Contraction, options: Options, product: Product, terms: Sequence[jax.Array] = ()
+) -> jax.Array:
+    operands = (contraction.lhs, contraction.rhs, *terms)
+    if options.implementation == "xla" and not is_recording():
+        (result,) = plain_product(*operands, product=product)
+    else:
+        (result,) = bind_product(product, options, *operands)
+    return jax_internals.with_weak_type(result, product.dtype, contraction.result.weak_type)

@@ -1,0 +1,85 @@
+"""One call of cuBLASLt, as plain data in its column-major terms."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+# NVIDIA's advice for Hopper; no algorithm is allowed more.
+MAX_WORKSPACE_BYTES = 32 * 2**20
+# The handler spends this much of a workspace on aligning the rest.
+_WORKSPACE_SLACK = 256
+
+
+class MatrixLayout(NamedTuple):
+    """A batch of column-major matrices as they are stored. Distances count elements."""
+
+    rows: int
+    columns: int
+    leading: int
+    batch_stride: int
+
+
+@dataclasses.dataclass(frozen=True)
+class MatmulCall:
+    """`D = activation(alpha * op(A) @ op(B) + beta * C + bias)`, with a bias along D's rows."""
+
+    a: MatrixLayout
+    b: MatrixLayout
+    d: MatrixLayout
+    transpose_a: bool
+    transpose_b: bool
+    batch: int
+    input_type: str
+    output_type: str
+    tf32: bool
+    has_addend: bool
+    has_bias: bool
+    bias_stride: int
+    activation: str
+    keeps_preactivation: bool
+    scales_on_device: bool
+
+    def attributes(self) -> dict[str, Any]:
+        return {
+            name: value._asdict() if isinstance(value, MatrixLayout) else value
+            for name, value in vars(self).items()
+        }
+
+
+class Algorithm(NamedTuple):
+    """By default, whatever cuBLASLt's heuristic prefers when the program first runs."""
+
+    serialised: str = ""
+    library_version: int = 0
+    workspace_bytes: int = MAX_WORKSPACE_BYTES
+
+
+def call_library(
+    call: MatmulCall,
+    algorithm: Algorithm,
+    operands: Sequence[jax.Array],
+    *,
+    result_shape: tuple[int, ...],
+    alpha: complex,
+    beta: complex,
+    overwrite_addend: bool,
+) -> Sequence[jax.Array]:
+    """`(A, B, [C], [bias], [alpha, beta]) -> (D, [pre-activation])`."""
+    result = jax.ShapeDtypeStruct(result_shape, np.dtype(call.output_type))
+    workspace = jax.ShapeDtypeStruct((algorithm.workspace_bytes + _WORKSPACE_SLACK,), np.uint8)
+    *results, _ = jax.ffi.ffi_call(
+        "ltblas_matmul",
+        [result] * (1 + call.keeps_preactivation) + [workspace],
+        input_output_aliases={2: 0} if overwrite_addend else {},
+    )(
+        *operands,
+        **call.attributes(),
+        alpha={"real": alpha.real, "imag": alpha.imag},
+        beta={"real": beta.real, "imag": beta.imag},
+        algorithm=algorithm.serialised,
+        library_version=algorithm.library_version,
+    )
+    return results

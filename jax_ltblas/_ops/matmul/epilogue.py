@@ -1,0 +1,124 @@
+"""Checks the addend, bias, scales and activation that a caller gives, and puts them in form."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_ltblas._core.dtypes import keeps_kind, scale_dtype
+from jax_ltblas._core.errors import naming_operands
+from jax_ltblas._core.operands import as_operand
+from jax_ltblas._ops.matmul.labelling import Contraction
+from jax_ltblas._ops.matmul.plain import ACTIVATIONS
+from jax_ltblas._ops.matmul.product import Activation, Labels, Product, Terms
+
+
+def check_activation(operation: str, activation: Any) -> None:
+    if activation not in (None, *ACTIVATIONS):
+        raise ValueError(
+            f"{operation}: activation must be None, 'relu' or 'gelu', not {activation!r}"
+        )
+
+
+def as_scale(name: str, scale: Any, traced: bool) -> Any:
+    """None for one, a Python number for a constant, else a scalar array."""
+    if isinstance(scale, np.generic | np.ndarray) and scale.ndim == 0:
+        scale = scale.item()
+    if isinstance(scale, int | float | complex):
+        scale = _simplest(scale)
+        if scale == 1:
+            return None
+        # As a constant, each new value of an eager call would compile a program.
+        if traced or scale == 0:
+            return scale
+    scale = as_operand("gemm", name, scale)
+    if scale.ndim:
+        raise ValueError(f"gemm: {name} must be a scalar, not of shape {scale.shape}")
+    return scale
+
+
+def _simplest(number: complex) -> complex:
+    """So that 2.0 can scale integers, and an integer beyond 32 bits can scale floats."""
+    if number.imag:
+        return number
+    real = float(number.real)
+    return int(real) if real.is_integer() and abs(real) < 2**31 else real
+
+
+def with_epilogue(
+    operation: str, contraction: Contraction, given: Terms, activation: Activation | None
+) -> tuple[Product, list[jax.Array]]:
+    """The product with its epilogue, and the terms that are operands of it."""
+    product, shape = contraction.product, contraction.result.shape
+    _check_kinds(operation, given, activation, product.dtype)
+    alpha, addend, beta, bias = given
+    alpha, beta = (
+        scale.astype(scale_dtype(product.dtype)) if isinstance(scale, jax.Array) else scale
+        for scale in (alpha, beta)
+    )
+    addend_labels = bias_labels = None
+    if addend is not None:
+        _check_broadcast(operation, "c", addend, shape)
+        addend, beta = _ignoring_zero_beta(addend.astype(product.dtype), beta)
+    if addend is not None:
+        addend, addend_labels = _labelled(addend, shape, product.out)
+    else:
+        beta = None
+    if bias is not None:
+        _check_bias(operation, bias, shape)
+        bias, bias_labels = bias.astype(product.dtype), product.out[-1:]
+
+    alpha_labels, beta_labels = (() if isinstance(s, jax.Array) else s for s in (alpha, beta))
+    terms = Terms(alpha_labels, addend_labels, beta_labels, bias_labels)
+    arrays = [term for term in (alpha, addend, beta, bias) if isinstance(term, jax.Array)]
+    return product.replace(terms=terms, activation=activation), arrays
+
+
+def _check_kinds(operation: str, given: Terms, activation: str | None, dtype: np.dtype) -> None:
+    for name, term in zip(("alpha", "c", "beta", "bias"), given, strict=True):
+        if term is not None and not keeps_kind(source := jnp.result_type(term), dtype):
+            raise TypeError(
+                f"{operation}: {name} is {source}, which the {dtype} product cannot hold; "
+                "convert the operands, or set preferred_element_type"
+            )
+    if activation == "gelu" and not jnp.issubdtype(dtype, jnp.inexact):
+        raise TypeError(f"{operation}: activation 'gelu' needs a floating product, not {dtype}")
+    if activation == "relu" and jnp.issubdtype(dtype, jnp.complexfloating):
+        raise TypeError(f"{operation}: activation 'relu' needs a real product, not {dtype}")
+
+
+def _check_broadcast(operation: str, name: str, term: jax.Array, shape: Sequence[Any]) -> None:
+    with naming_operands(operation, **{name: term}):
+        operands = (jax.ShapeDtypeStruct(s, jnp.float32) for s in (shape, term.shape))
+        with jax.numpy_rank_promotion("allow"):
+            summed = jax.eval_shape(jnp.add, *operands)
+    if summed.shape != tuple(shape):
+        raise ValueError(
+            f"{operation}: {name} of shape {term.shape} does not broadcast to the product's {shape}"
+        )
+
+
+def _check_bias(operation: str, bias: jax.Array, shape: Sequence[Any]) -> None:
+    if bias.shape != tuple(shape[-1:]):
+        raise ValueError(
+            f"{operation}: bias must have shape {tuple(shape[-1:])}, one element for each column "
+            f"of the product, not {bias.shape}"
+        )
+
+
+def _ignoring_zero_beta(addend: jax.Array, beta: Any) -> tuple[jax.Array | None, Any]:
+    if isinstance(beta, jax.Array):
+        # Finite elements stay, because they are the derivative with respect to beta.
+        return jnp.where((beta == 0) & ~jnp.isfinite(addend), jnp.zeros_like(addend), addend), beta
+    return (None if beta == 0 else addend), beta
+
+
+def _labelled(term: jax.Array, shape: Sequence[Any], out: Labels) -> tuple[jax.Array, Labels]:
+    """Without the axes along which it is broadcast."""
+    skipped = len(shape) - term.ndim
+    kept = [axis for axis, size in enumerate(term.shape) if size == shape[skipped + axis]]
+    squeezed = lax.squeeze(term, [axis for axis in range(term.ndim) if axis not in kept])
+    return squeezed, tuple(out[skipped + axis] for axis in kept)

@@ -1,0 +1,84 @@
+"""Carries out a strategy: JAX pads and transposes, so that XLA can fuse that with neighbours."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_ltblas._core.dtypes import scale_dtype
+from jax_ltblas._ops.matmul import call as library
+from jax_ltblas._ops.matmul.plain import apply_epilogue
+from jax_ltblas._ops.matmul.product import Labels, Terms, positions
+from jax_ltblas._ops.matmul.strategy import Strategy
+
+
+def execute(
+    strategy: Strategy,
+    algorithm: library.Algorithm,
+    addend_must_survive: bool,
+    *operands: jax.Array,
+) -> Sequence[jax.Array]:
+    """The operands come in any shape that has their elements in the problem's order."""
+    problem, grouping, call = strategy.problem, strategy.grouping, strategy.call
+    product, fused = problem.product, strategy.fused.terms
+    all_labels = [product.lhs, product.rhs, *product.terms.array_labels]
+    lhs, rhs, *arrays = (
+        x.reshape(problem.shape(labels)) for x, labels in zip(operands, all_labels, strict=True)
+    )
+    fused_count = len(fused.array_labels)
+    terms = fused.filled(arrays[:fused_count])
+
+    lhs = _pack(strategy, lhs.astype(call.input_type), product.lhs, grouping.lhs.order)
+    rhs = _pack(strategy, rhs.astype(call.input_type), product.rhs, grouping.rhs.order)
+    buffers = [rhs, lhs] if strategy.row_group == "n" else [lhs, rhs]
+    if call.has_addend:
+        buffers.append(_pack(strategy, terms.addend, fused.addend, grouping.out.order))
+    if call.has_bias:
+        buffers.append(_pack(strategy, terms.bias, fused.bias, strategy.bias_order))
+    scales = _scales(terms)
+    if call.scales_on_device:
+        buffers += [jnp.asarray(scale, scale_dtype(product.dtype)) for scale in scales]
+        scales = (1, 0)
+
+    # Overwriting an addend that must survive would make XLA copy it first.
+    addend_is_fresh = fused.addend != product.out or strategy.copies(grouping.out)
+    results = library.call_library(
+        call,
+        algorithm,
+        buffers,
+        result_shape=strategy.shape(grouping.out.order),
+        alpha=complex(scales[0]),
+        beta=complex(scales[1]),
+        overwrite_addend=call.has_addend and (addend_is_fresh or not addend_must_survive),
+    )
+    value, *preactivation = (_unpack(strategy, result) for result in results)
+    if not jnp.issubdtype(product.dtype, jnp.inexact):
+        value = value.astype(product.dtype)
+    return [*apply_epilogue(value, *arrays[fused_count:], product=strategy.unfused), *preactivation]
+
+
+def _scales(terms: Terms) -> tuple[Any, Any]:
+    alpha = 1 if terms.alpha is None else terms.alpha
+    beta = 1 if terms.beta is None else terms.beta
+    return alpha, 0 if terms.addend is None else beta
+
+
+def _pack(strategy: Strategy, x: jax.Array, labels: Labels, order: str) -> jax.Array:
+    """Broadcasts, transposes, merges and pads `x` until it has one axis for each of `order`."""
+    wanted = strategy.grouping.labels(order)
+    present = tuple(label for label in wanted if label in labels)
+    x = lax.transpose(x, positions(present, labels))
+    x = lax.broadcast_in_dim(x, strategy.problem.shape(wanted), positions(present, wanted))
+    x = x.reshape([strategy.length(group) for group in order])
+    padding = [(0, strategy.extents[group] - strategy.length(group), 0) for group in order]
+    return lax.pad(x, x.dtype.type(0), padding) if x.shape != strategy.shape(order) else x
+
+
+def _unpack(strategy: Strategy, x: jax.Array) -> jax.Array:
+    order = strategy.grouping.out.order
+    stored = strategy.grouping.labels(order)
+    x = x[tuple(slice(strategy.length(group)) for group in order)]
+    x = x.reshape(strategy.problem.shape(stored))
+    return lax.transpose(x, positions(strategy.problem.product.out, stored))

@@ -1,0 +1,18 @@
+"""The product primitive: `(lhs, rhs, *terms) -> (result, [pre-activation])`."""
+
+from collections.abc import Sequence
+
+import jax
+
+from jax_ltblas._core.jax_internals import align_varying_axes
+from jax_ltblas._core.options import Options
+from jax_ltblas._ops.matmul.lowering import locate
+from jax_ltblas._ops.matmul.plain import plain_product
+from jax_ltblas._ops.matmul.product import Product
+from jax_ltblas._primitive.declare import declare_primitive
+
+product_p = declare_primitive("ltblas_product", plain_product, locate)
+
+
+def bind_product(product: Product, options: Options, *operands: jax.Array) -> Sequence[jax.Array]:
+    return product_p.bind(*align_varying_axes(*operands), product=product, options=options)

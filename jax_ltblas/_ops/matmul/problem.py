@@ -1,0 +1,92 @@
+"""A product with its sizes and types, reduced to what decides how it runs."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from jax_ltblas._core.dtypes import C64, F32
+from jax_ltblas._ops.matmul.product import Labels, Product, Terms
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """Axes of length one are gone, and the operands' labels are in the order of their memory."""
+
+    product: Product
+    sizes: tuple[int, ...]  # by label
+    lhs_dtype: np.dtype
+    rhs_dtype: np.dtype
+
+    @classmethod
+    def of(
+        cls, product: Product, avals: Sequence[Any], orders: Sequence[Sequence[int]]
+    ) -> "Problem":
+        """`orders` lists, for each of the two operands, its axes from major to minor."""
+        lhs, rhs = avals[:2]
+        sizes = dict(zip(product.lhs + product.rhs, lhs.shape + rhs.shape, strict=True))
+        stored_lhs = tuple(product.lhs[axis] for axis in orders[0])
+        stored_rhs = tuple(product.rhs[axis] for axis in orders[1])
+        kept = [label for label in dict.fromkeys(product.out + stored_lhs) if sizes[label] != 1]
+
+        def renamed(labels: Any) -> Any:
+            if not isinstance(labels, tuple):
+                return labels
+            return tuple(kept.index(label) for label in labels if label in kept)
+
+        reduced = product.replace(
+            lhs=renamed(stored_lhs),
+            rhs=renamed(stored_rhs),
+            out=renamed(product.out),
+            terms=Terms(*map(renamed, product.terms)),
+            out_sharding=None,
+        )
+        return cls(reduced, tuple(sizes[label] for label in kept), lhs.dtype, rhs.dtype)
+
+    def shape(self, labels: Labels) -> tuple[int, ...]:
+        return tuple(self.sizes[label] for label in labels)
+
+    def size(self, labels: Labels) -> int:
+        return math.prod(self.shape(labels))
+
+    @property
+    def mnk(self) -> tuple[int, int, int]:
+        product = self.product
+        return (
+            self.size(product.lhs_free),
+            self.size(product.rhs_free),
+            self.size(product.contracted),
+        )
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.sizes)
+
+    def __str__(self) -> str:
+        product = self.product
+        batch = f"{self.size(product.batch)} of " if product.batch else ""
+        parts = [
+            f"{batch}{'×'.join(map(str, self.mnk))} product, {self.lhs_dtype}"
+            f"{self._axes(product.lhs)} by {self.rhs_dtype}{self._axes(product.rhs)} to "
+            f"{product.dtype}{self._axes(product.out)}",
+            *self._precision(),
+            *product.epilogue_steps,
+            *(["pre-activation kept"] if product.keeps_preactivation else []),
+        ]
+        return ", ".join(parts)
+
+    def _axes(self, labels: Labels) -> str:
+        product = self.product
+        roles = {"B": product.batch, "M": product.lhs_free, "N": product.rhs_free}
+        letters = (next((r for r in roles if label in roles[r]), "K") for label in labels)
+        return f"[{','.join(letters)}]"
+
+    def _precision(self) -> list[str]:
+        precision = self.product.precision
+        if not isinstance(precision, tuple):
+            return [f"precision {precision}"]
+        matters = self.product.dtype in (F32, C64)
+        return ["highest precision"] if matters and lax.Precision.HIGHEST in precision else []

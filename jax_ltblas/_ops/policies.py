@@ -1,0 +1,15 @@
+"""Checkpoint policies that know this package's primitives."""
+
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+
+from jax_ltblas._ops.matmul.primitive import product_p
+
+
+def dots_saveable(primitive: Primitive, *avals: Any, **params: Any) -> bool:
+    """`jax.checkpoint_policies.dots_saveable`, which also saves this package's products."""
+    return primitive is product_p or jax.checkpoint_policies.dots_saveable(
+        primitive, *avals, **params
+    )

@@ -1,0 +1,1 @@
+"""What turns a plain JAX definition and a handler into a primitive."""

@@ -1,0 +1,123 @@
+"""Declares a primitive from its plain JAX definition and its way onto a handler."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir, xla
+from jax.interpreters.mlir import ir
+
+from jax_ltblas._choice.recorder import is_recording, record
+from jax_ltblas._choice.report import Entry
+from jax_ltblas._core import jax_internals
+from jax_ltblas._core.errors import UnsupportedError
+from jax_ltblas._core.options import Options
+from jax_ltblas._primitive.values import shape_of
+from jax_ltblas._runtime.extension import require_handlers
+
+Computation = Callable[..., Sequence[jax.Array]]
+# mlir.LoweringRuleContext, whose annotations do not say that abstract values have shapes.
+RuleContext = Any
+
+_NO_MESH = jax.sharding.AbstractMesh((), ())
+
+
+class Choice(NamedTuple):
+    reason: str
+    # Calls the handler on a site's operands; None leaves the problem to XLA.
+    run: Computation | None = None
+
+
+class Site(NamedTuple):
+    """One use of a primitive in a program that is being lowered."""
+
+    problem: Hashable
+    # One for each of the primitive's, with the same elements in any shape and order.
+    operands: Sequence[ir.Value]
+    # Raises UnsupportedError where no handler can serve.
+    choose: Callable[[Options], Choice]
+
+
+def declare_primitive(name: str, plain: Computation, locate: Callable[..., Site]) -> Primitive:
+    """Makes a primitive with several results, a shape rule and lowerings for every platform.
+
+    It is bound with `options` and other parameters. Those others go to `plain(*operands)`, which
+    defines the results, and to `locate(avals, values)`, which describes a use.
+    """
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+
+    @primitive.def_abstract_eval
+    def _(*avals: Any, options: Options, **params: Any) -> list[Any]:
+        return jax_internals.abstract_results(functools.partial(plain, **params), *avals)
+
+    rule = functools.partial(_lower, plain, locate)
+    # A cached rule would see its operands as a function's arguments, and so miss their transposes.
+    mlir.register_lowering(primitive, functools.partial(rule, False), cacheable=False)
+    mlir.register_lowering(primitive, functools.partial(rule, True), "cuda", cacheable=False)
+    return primitive
+
+
+def _lower(
+    plain: Computation,
+    locate: Callable[..., Site],
+    for_cuda: bool,
+    ctx: RuleContext,
+    *values: ir.Value,
+    options: Options,
+    **params: Any,
+) -> Sequence[ir.Value]:
+    site = locate(ctx.avals_in, values, **params)
+    refused = False
+    try:
+        choice = _choose(ctx, site, options, for_cuda)
+    except UnsupportedError as error:
+        refused = options.implementation == "ffi"
+        if refused and not is_recording():
+            raise UnsupportedError(
+                f'implementation="ffi" cannot run {site.problem}: {error}. '
+                'With implementation="auto", XLA would run it.'
+            ) from None
+        choice = Choice(str(error))
+    if is_recording():
+        runner: Any = "unsupported" if refused else "ffi" if choice.run else "xla"
+        record(Entry(str(site.problem), runner, choice.reason))
+    if choice.run is None:
+        return mlir.lower_fun(plain)(ctx, *values, **params)
+    return _lower_on_one_device(ctx, choice.run, site.operands)
+
+
+def _choose(ctx: RuleContext, site: Site, options: Options, for_cuda: bool) -> Choice:
+    if options.implementation == "xla":
+        return Choice('implementation="xla" was asked for')
+    if not for_cuda:
+        platforms = ", ".join(ctx.platforms or ctx.module_context.platforms)
+        raise UnsupportedError(f"the handlers need an NVIDIA GPU, and the platform is {platforms}")
+    require_handlers()
+    if not all(isinstance(size, int) for aval in ctx.avals_in for size in aval.shape):
+        raise UnsupportedError("its shapes are symbolic")
+    if jax_internals.is_partitioned(ctx):
+        raise UnsupportedError("across devices, the handlers run only inside a full shard_map")
+    if options.implementation == "auto" and jax_internals.is_exporting(ctx):
+        return Choice("an exported program must run without this package")
+    return site.choose(options)
+
+
+def _lower_on_one_device(
+    ctx: RuleContext, run: Computation, operands: Sequence[ir.Value]
+) -> Sequence[ir.Value]:
+    """Lowers `run` on bare shapes: whatever the mesh, each device holds its operands whole."""
+    shapes = [aval.shape for aval in ctx.avals_out]
+
+    def shaped(*arrays: jax.Array) -> list[jax.Array]:
+        return [x.reshape(shape) for x, shape in zip(run(*arrays), shapes, strict=True)]
+
+    with jax.sharding.use_abstract_mesh(_NO_MESH):
+        bare = [
+            jax.core.ShapedArray(shape_of(value), aval.dtype)
+            for value, aval in zip(operands, ctx.avals_in, strict=True)
+        ]
+        return mlir.lower_fun(shaped)(ctx.replace(avals_in=bare), *operands)

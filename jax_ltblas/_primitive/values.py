@@ -1,0 +1,69 @@
+"""What a lowering rule can learn from the StableHLO that made its operands."""
+
+from typing import NamedTuple
+
+from jax.interpreters.mlir import ir
+
+_DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
+
+
+class Stored(NamedTuple):
+    """A value that holds an operand's elements in memory."""
+
+    value: ir.Value
+    # The operand's axes that are longer than one, from major to minor in `value`.
+    order: tuple[int, ...]
+
+
+def shape_of(value: ir.Value) -> tuple[int, ...]:
+    return tuple(ir.RankedTensorType(value.type).shape)
+
+
+def _long_axes(value: ir.Value) -> list[int]:
+    return [axis for axis, size in enumerate(shape_of(value)) if size != 1]
+
+
+def _long_sizes(value: ir.Value) -> list[int]:
+    return [size for size in shape_of(value) if size != 1]
+
+
+def look_through_transposes(value: ir.Value) -> Stored:
+    """Follows a value back through transposes, and through whatever moves no element."""
+    order = _long_axes(value)
+    while isinstance(value, ir.OpResult):
+        maker = value.owner.operation
+        if maker.name == "stablehlo.transpose":
+            permutation = list(ir.DenseI64ArrayAttr(maker.attributes["permutation"]))
+            sources = [permutation[axis] for axis in _long_axes(value)]
+            order = [axis for _, axis in sorted(zip(sources, order, strict=True))]
+        elif not _moves_nothing(maker, value):
+            break
+        value = maker.operands[0]
+    return Stored(value, tuple(order))
+
+
+def _moves_nothing(maker: ir.Operation, result: ir.Value) -> bool:
+    if maker.name == "stablehlo.broadcast_in_dim":
+        axes = list(ir.DenseI64ArrayAttr(maker.attributes["broadcast_dimensions"]))
+        if axes != sorted(axes):
+            return False
+    elif maker.name not in ("stablehlo.reshape", "sdy.sharding_constraint"):
+        return False
+    return _long_sizes(maker.operands[0]) == _long_sizes(result)
+
+
+def belongs_to_caller(value: ir.Value) -> bool:
+    """Whether a value is an argument of the program that was not donated, so must survive it."""
+    value = look_through_transposes(value).value
+    if not isinstance(value, ir.BlockArgument):
+        return False
+    function = value.owner.owner.operation
+    if function.name != "func.func":
+        return False
+    attributes = function.attributes
+    if ir.StringAttr(attributes["sym_name"]).value != "main":
+        return False
+    if "arg_attrs" not in attributes:
+        return True
+    marks = ir.DictAttr(ir.ArrayAttr(attributes["arg_attrs"])[value.arg_number])
+    return not any(mark in marks for mark in _DONATION_MARKS)

@@ -1,0 +1,1 @@
+"""The extension, the GPU and NVIDIA's libraries."""

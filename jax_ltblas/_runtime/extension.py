@@ -1,0 +1,51 @@
+"""Hands the extension's handlers to XLA. Doing so loads no CUDA library and starts no backend."""
+
+import pathlib
+import re
+
+import jax
+
+from jax_ltblas._core.errors import UnsupportedError
+
+try:
+    import _jax_ltblas as native
+except ImportError as error:
+    raise ImportError(
+        f"jax_ltblas cannot import its compiled extension ({error}). Run `pip install .` in its "
+        "source folder, with this Python."
+    ) from error
+
+
+def runtime_ffi_version() -> tuple[int, int] | None:
+    header = pathlib.Path(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h")
+    text = header.read_text(encoding="utf-8") if header.is_file() else ""
+    version = dict(re.findall(r"#define XLA_FFI_API_(MAJOR|MINOR) (\d+)", text))
+    return (int(version["MAJOR"]), int(version["MINOR"])) if len(version) == 2 else None
+
+
+def version_conflict(built: tuple[int, int], runtime: tuple[int, int] | None) -> str | None:
+    if runtime is None:
+        return "jaxlib's XLA FFI version is unknown, because its headers are missing: reinstall it"
+    if built[0] == runtime[0] and built[1] <= runtime[1]:
+        return None
+    return (
+        f"the extension was built for XLA FFI {built[0]}.{built[1]} but jaxlib has "
+        f"{runtime[0]}.{runtime[1]}: upgrade jaxlib, or reinstall jax_ltblas with build isolation"
+    )
+
+
+def require_handlers() -> None:
+    if _conflict:
+        raise UnsupportedError(_conflict)
+
+
+def statistics() -> dict[str, int]:
+    """What the handlers have done in this process."""
+    return native.statistics()
+
+
+# A handler that is too new for the runtime would break JAX's whole backend, so none is registered.
+_conflict = version_conflict(native.ffi_version, runtime_ffi_version())
+if not _conflict:
+    for _target, _capsule in native.handlers().items():
+        jax.ffi.register_ffi_target(_target, _capsule, platform="CUDA")

@@ -1,0 +1,27 @@
+"""NVIDIA's libraries, in the copies that XLA uses."""
+
+from typing import NamedTuple
+
+from jax_ltblas._core.errors import UnsupportedError
+from jax_ltblas._runtime.extension import native
+
+
+class Library(NamedTuple):
+    path: str
+    version: int
+
+    def __str__(self) -> str:
+        major, rest = divmod(self.version, 10_000)
+        return f"{major}.{rest // 100}.{rest % 100} ({self.path})"
+
+
+def load_cublaslt(cuda_major: int | None) -> Library:
+    """Opens cuBLASLt on the first call, which must come after JAX's backend has started.
+
+    XLA finds its copy by this same name, so both get the one that the process loaded first.
+    """
+    majors = (13, 12) if cuda_major is None else (cuda_major,)
+    try:
+        return Library(*native.load_cublaslt([f"libcublasLt.so.{major}" for major in majors]))
+    except RuntimeError as error:
+        raise UnsupportedError(f"cuBLASLt is unavailable: {error}") from error
