@@ -44,6 +44,10 @@ def explicit_sharding(aval: Any) -> NamedSharding | None:
     return aval.sharding if aval.sharding.mesh.explicit_axes else None
 
 
+def has_reduction_annotation(aval: Any) -> bool:
+    return bool(aval.sharding.spec.unreduced or aval.sharding.spec.reduced)
+
+
 def sharding_with_batch_axis(axis_data: Any, sharding: NamedSharding) -> NamedSharding:
     return batching.get_sharding_for_vmap(axis_data, sharding, 0)
 
@@ -57,6 +61,10 @@ def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
             for axis, size in context.mesh.shape.items()
         )
     return context.num_devices > 1
+
+
+def lowering_platforms(ctx: mlir.LoweringRuleContext) -> tuple[str, ...]:
+    return mlir._platforms_for_eqn(ctx)
 
 
 def is_exporting(ctx: mlir.LoweringRuleContext) -> bool:

@@ -54,17 +54,25 @@ def declare_primitive(name: str, plain: Computation, locate: Callable[..., Site]
     def _(*avals: Any, options: Options, **params: Any) -> list[Any]:
         return jax_internals.abstract_results(functools.partial(plain, **params), *avals)
 
-    rule = functools.partial(_lower, plain, locate)
     # A cached rule would see its operands as a function's arguments, and so miss their transposes.
-    mlir.register_lowering(primitive, functools.partial(rule, False), cacheable=False)
-    mlir.register_lowering(primitive, functools.partial(rule, True), "cuda", cacheable=False)
+    # One rule serves all platforms, because JAX cannot export several uncached ones together.
+    mlir.register_lowering(primitive, functools.partial(_lower, plain, locate), cacheable=False)
     return primitive
+
+
+def takes_plain_definition(options: Options, *avals: Any) -> bool:
+    """Whether a public function must bind no primitive, given its operands' and result's types."""
+    if any(map(jax_internals.has_reduction_annotation, avals)):
+        # JAX expands these types before lowering, and can do so only for its own primitives.
+        if options.implementation == "ffi":
+            raise UnsupportedError('implementation="ffi" cannot run on reduced or unreduced arrays')
+        return True
+    return options.implementation == "xla" and not is_recording()
 
 
 def _lower(
     plain: Computation,
     locate: Callable[..., Site],
-    for_cuda: bool,
     ctx: RuleContext,
     *values: ir.Value,
     options: Options,
@@ -73,7 +81,7 @@ def _lower(
     site = locate(ctx.avals_in, values, **params)
     refused = False
     try:
-        choice = _choose(ctx, site, options, for_cuda)
+        choice = _choose(ctx, site, options)
     except UnsupportedError as error:
         refused = options.implementation == "ffi"
         if refused and not is_recording():
@@ -90,11 +98,10 @@ def _lower(
     return _lower_on_one_device(ctx, choice.run, site.operands)
 
 
-def _choose(ctx: RuleContext, site: Site, options: Options, for_cuda: bool) -> Choice:
+def _choose(ctx: RuleContext, site: Site, options: Options) -> Choice:
     if options.implementation == "xla":
         return Choice('implementation="xla" was asked for')
-    if not for_cuda:
-        platforms = ", ".join(ctx.platforms or ctx.module_context.platforms)
+    if (platforms := " and ".join(jax_internals.lowering_platforms(ctx))) != "cuda":
         raise UnsupportedError(f"the handlers need an NVIDIA GPU, and the platform is {platforms}")
     require_handlers()
     if not all(isinstance(size, int) for aval in ctx.avals_in for size in aval.shape):

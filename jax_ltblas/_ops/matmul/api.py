@@ -8,7 +8,6 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ltblas._choice.recorder import is_recording
 from jax_ltblas._core import jax_internals
 from jax_ltblas._core.errors import naming_operands
 from jax_ltblas._core.operands import any_traced, as_operand, dispatch
@@ -24,6 +23,7 @@ from jax_ltblas._ops.matmul.labelling import (
 from jax_ltblas._ops.matmul.plain import plain_product
 from jax_ltblas._ops.matmul.primitive import bind_product
 from jax_ltblas._ops.matmul.product import Activation, Product, Terms
+from jax_ltblas._primitive.declare import takes_plain_definition
 
 OutSharding = NamedSharding | PartitionSpec | None
 
@@ -179,7 +179,7 @@ def _multiply(
     contraction: Contraction, options: Options, product: Product, terms: Sequence[jax.Array] = ()
 ) -> jax.Array:
     operands = (contraction.lhs, contraction.rhs, *terms)
-    if options.implementation == "xla" and not is_recording():
+    if takes_plain_definition(options, contraction.result, *map(jax.typeof, operands)):
         (result,) = plain_product(*operands, product=product)
     else:
         (result,) = bind_product(product, options, *operands)

@@ -17,9 +17,9 @@ def _gelu(x: jax.Array) -> jax.Array:
     return jax.nn.gelu(x.astype(scale_dtype(x.dtype))).astype(x.dtype)
 
 
+# Without the checkpoints, a gradient would save up to five arrays of the result's size.
 ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
-    "relu": jax.nn.relu,
-    # Without the checkpoint, a gradient would save five arrays of the result's size.
+    "relu": jax.checkpoint(jax.nn.relu, prevent_cse=False),
     "gelu": jax.checkpoint(_gelu, prevent_cse=False),
 }
 

@@ -1,0 +1,52 @@
+import os
+
+# Several workers share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+for variable in [name for name in os.environ if name.startswith("JAX_LTBLAS_")]:
+    del os.environ[variable]
+
+import jax  # noqa: E402
+import pytest  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+pytest.register_assert_rewrite("support")
+
+from jax_ltblas._runtime.gpu import local_gpu  # noqa: E402
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail GPU tests that would skip")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and local_gpu() is None:
+        pytest.skip("JAX has no NVIDIA GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.get_closest_marker("gpu") and item.config.getoption("require_gpu"):
+        report.outcome = "failed"
+        report.longrepr = f"--require-gpu forbids this skip: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.fixture
+def x64():
+    # Global, because the replay's callbacks run on other threads.
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)

@@ -1,0 +1,62 @@
+// Compiles only if our structs and functions are passed as NVIDIA's are. test_native.py appends
+// the same for every enumerator.
+
+#include <cublasLt.h>
+#include <cuda.h>
+
+#include <cstddef>
+#include <type_traits>
+
+#include "vendor/cublaslt_api.h"
+#include "vendor/driver_api.h"
+
+template <size_t kBytes>
+struct Enumeration;
+struct Record;
+
+// Erases the names of enumerations and structs, and keeps everything else about a type.
+template <typename T>
+struct Erase {
+  using Type = T;
+};
+template <typename T>
+using Erased = typename Erase<T>::Type;
+
+template <typename T>
+  requires std::is_enum_v<T>
+struct Erase<T> {
+  using Type = Enumeration<sizeof(T)>;
+};
+template <typename T>
+  requires std::is_class_v<T>
+struct Erase<T> {
+  using Type = std::conditional_t<std::is_const_v<T>, const Record, Record>;
+};
+template <typename T>
+struct Erase<T*> {
+  using Type = Erased<T>*;
+};
+template <typename Result, typename... Arguments>
+struct Erase<Result(Arguments...)> {
+  using Type = Erased<Result>(Erased<Arguments>...);
+};
+
+#define CHECK_FUNCTION(name, ...) \
+  static_assert(std::is_same_v<Erased<__VA_ARGS__>, Erased<decltype(::name)>>, #name);
+
+#define CHECK_FIELD(record, field)                                                            \
+  static_assert(sizeof(record) == sizeof(::record) && alignof(record) == alignof(::record) && \
+                offsetof(record, field) == offsetof(::record, field) &&                       \
+                sizeof(record::field) == sizeof(::record::field));
+
+namespace ltblas::driver {
+LTBLAS_DRIVER_FUNCTIONS(CHECK_FUNCTION)
+}
+
+namespace ltblas::cublaslt {
+LTBLAS_CUBLASLT_FUNCTIONS(CHECK_FUNCTION)
+CHECK_FIELD(cublasLtMatmulAlgo_t, data)
+CHECK_FIELD(cublasLtMatmulHeuristicResult_t, algo)
+CHECK_FIELD(cublasLtMatmulHeuristicResult_t, workspaceSize)
+CHECK_FIELD(cublasLtMatmulHeuristicResult_t, state)
+}  // namespace ltblas::cublaslt

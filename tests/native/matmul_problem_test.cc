@@ -1,0 +1,54 @@
+#include "plans/matmul_problem.h"
+
+#include "check.h"
+
+using namespace ltblas;
+
+// Three of 9x7 by 7x5, in f16.
+MatmulProblem Odd() {
+  MatmulProblem problem{};
+  problem.a = {9, 7, 9, 63};
+  problem.b = {7, 5, 7, 35};
+  problem.d = {9, 5, 9, 45};
+  problem.batch = 3;
+  return problem;
+}
+
+template <typename Change>
+bool Refused(std::string_view text, Change change) {
+  MatmulProblem problem = Odd();
+  change(problem);
+  return Throws(text, [&] { problem.Validate(); });
+}
+
+template <typename Value>
+Value Read(const HostScale& scale) {
+  return *static_cast<const Value*>(scale.data());
+}
+
+int main() {
+  for (const ElementTraits& traits : kElementTraits) {
+    Check(&TraitsOf(ParseElementType(traits.name)) == &traits);
+  }
+  Odd().Validate();
+  Check(Odd().a.Span(3) == 189);
+  Check(Refused("do not fit", [](auto& p) { p.transpose_a = true; }));
+  Check(Refused("leading", [](auto& p) { p.b.leading = 6; }));
+  Check(Refused("overlap", [](auto& p) { p.d.batch_stride = 0; }));
+  Check(Refused("batch", [](auto& p) { p.batch = int64_t{1} << 31; }));
+  Check(Refused("only GELU", [](auto& p) { p.keeps_preactivation = true; }));
+
+  // Aligned pointers do not make the second matrix of a batch aligned.
+  MatmulProblem problem = Odd();
+  Check(MatmulAlignment::Of(problem, {}).a == 2);
+  problem.batch = 1;
+  Check(MatmulAlignment::Of(problem, {}).a == 256);
+  Check(MatmulAlignment::Of(problem, {.b = reinterpret_cast<void*>(1032)}).b == 8);
+
+  Check(Read<float>(HostScale(0.5, ElementType::kF32)) == 0.5f);
+  Check(Read<double>(HostScale(0.1, ElementType::kF64)) == 0.1);
+  Check(Read<std::complex<float>>(HostScale({1, 2}, ElementType::kC64)).imag() == 2);
+  Check(Read<int32_t>(HostScale(1, ElementType::kI32)) == 1);
+  Check(Throws("0 or 1", [] { HostScale(2, ElementType::kI32); }));
+  Summarise();
+}

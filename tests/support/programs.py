@@ -1,0 +1,63 @@
+"""Looks at programs that are lowered for CUDA, on any machine."""
+
+import math
+import re
+from typing import NamedTuple
+
+import jax
+from jax.interpreters.mlir import ir
+
+import jax_ltblas as lt
+
+from support.replay import without_gpu
+
+_FREE_OPERATIONS = ("stablehlo.reshape", "sdy.sharding_constraint")
+
+
+def shaped(*shape, dtype="bfloat16"):
+    return jax.ShapeDtypeStruct(shape, jax.numpy.dtype(dtype))
+
+
+class Call(NamedTuple):
+    text: str
+    # For A and B, the operation that wrote their memory; None for an argument of the program.
+    operand_makers: list
+
+    def attribute(self, name):
+        return re.search(rf'\b{name} = "?([\w.+-]*)', self.text)[1]
+
+    @property
+    def overwrites_addend(self):
+        return "output_operand_alias<" in self.text
+
+
+class Program(NamedTuple):
+    text: str
+    calls: list
+
+
+def lower_for_cuda(f, *args, implementation="ffi", **jit_options):
+    with without_gpu(), lt.options(implementation=implementation):
+        traced = jax.jit(lambda *arrays: f(*arrays), **jit_options).trace(*args)
+        lowered = traced.lower(lowering_platforms=("cuda",))
+    calls = []
+
+    def visit(operation):
+        if operation.name == "stablehlo.custom_call" and "@ltblas_matmul" in str(operation):
+            calls.append(Call(str(operation), [_maker(x) for x in list(operation.operands)[:2]]))
+        return ir.WalkResult.ADVANCE
+
+    lowered.compiler_ir().operation.walk(visit)
+    return Program(lowered.as_text(), calls)
+
+
+def _maker(value):
+    while isinstance(value, ir.OpResult) and value.owner.operation.name in _FREE_OPERATIONS:
+        value = value.owner.operation.operands[0]
+    return value.owner.operation.name if isinstance(value, ir.OpResult) else None
+
+
+def saved_arrays(f, *args, size):
+    """How many arrays of `size` elements a gradient of `f` keeps for its backward pass."""
+    pullback = jax.eval_shape(lambda *arrays: jax.vjp(f, *arrays)[1], *args)
+    return sum(math.prod(leaf.shape) == size for leaf in jax.tree.leaves(pullback))

@@ -1,0 +1,99 @@
+import dataclasses
+import json
+import sys
+
+import pytest
+
+from jax_ltblas._bench import matmul_rows
+from jax_ltblas._bench.matmul_rows import Shape
+from jax_ltblas._bench.measure import measure
+from jax_ltblas._bench.shapes_file import read_shapes
+from jax_ltblas._bench.timing import covered_length
+from jax_ltblas._cli.main import main
+
+from support.processes import run
+
+PLACES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("platform", PLACES)
+def test_alone_it_checks_a_product(platform):
+    output = run(sys.executable, "-m", "jax_ltblas", JAX_PLATFORMS=platform)
+    assert f"ran on    {'XLA' if platform == 'cpu' else 'cuBLASLt'}" in output
+    assert "result    right" in output
+
+
+@pytest.mark.parametrize("platform", PLACES)
+def test_bench_on_a_shapes_file(platform, tmp_path):
+    shapes = tmp_path / "shapes.csv"
+    shapes.write_text("m,n,k,trans_a,trans_b\n16,33,64,1,1\n8,8,8,0,0\n")
+    arguments = ["bench", "--shapes", shapes, "--dtype", "tf32", "--filter", "16×33", "--json"]
+    (row,) = json.loads(
+        run(sys.executable, "-m", "jax_ltblas", *arguments, JAX_PLATFORMS=platform)
+    )["rows"]
+    assert row["name"] == "tf32 16x33x64 a.T b.T"
+    xla, ffi, default = (row["cells"][name] for name in ("xla", "ffi", "default"))
+    assert default["ratio"] == pytest.approx(xla["microseconds"] / default["microseconds"])
+    assert default["compile_seconds"] > 0
+    assert default["ceiling_share"] > 0
+    assert bool(ffi["unavailable"]) == (platform == "cpu")
+
+
+def test_a_wrong_result_gets_no_time(monkeypatch):
+    monkeypatch.setattr("jax_ltblas._bench.ceilings.floor_seconds", lambda *_: 1e-9)
+    monkeypatch.setattr("jax_ltblas._bench.timing._WALL_CLOCK_FLOOR_SECONDS", 0)
+    row = matmul_rows.gradient_row("f32", Shape(8, 8, 8))
+    assert not measure(row, None).cells["default"].wrong
+    swapped = dataclasses.replace(row, ours=lambda a, b, cotangent: row.ours(b, a, cotangent))
+    cell = measure(swapped, None).cells["default"]
+    assert cell.wrong
+    assert cell.microseconds is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--shapes", "absent.csv"], "absent.csv"),
+        (["--filter", "fp4"], "no row's name contains 'fp4'"),
+        (["--dtype", "f16"], "--dtype goes with --shapes"),
+    ],
+)
+def test_bad_arguments(arguments, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", *arguments])
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"m,n,k,trans_a,trans_b\n1,2,3,0,1\n",
+        b"\xef\xbb\xbfM;N;K;Trans_B\r\n\r\n1;2;3;TRUE\r\n;;;\r\n",
+        b'Gr\xf6\xdfen\nnote, k, n, m, trans_b\n"a, b", 3, 2, 1, 1',
+        "m\tn\tk\ttrans_b\n1\t2\t3\t1\n".encode("utf-16"),
+    ],
+)
+def test_shapes_files_as_people_save_them(data, tmp_path):
+    (tmp_path / "shapes.csv").write_bytes(data)
+    assert read_shapes(tmp_path / "shapes.csv") == [Shape(1, 2, 3, False, True)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no line names the columns"),
+        ("m,n,k\n", "no shapes"),
+        ("m,n,k\n1,2,3\n1,2\n", "line 3: the row ends before its k"),
+        ("m,n,k\n1,024,2,3\n", "line 2: more cells"),
+        ("m,n,k\n1,0,3\n", "line 2: n must be a positive integer, not '0'"),
+        ("m,n,k,trans_a\n1,2,3,2\n", "line 2: trans_a must be 0 or 1"),
+    ],
+)
+def test_bad_shapes_files(text, message, tmp_path):
+    (tmp_path / "shapes.csv").write_text(text)
+    with pytest.raises(ValueError, match=rf"shapes\.csv.*{message}"):
+        read_shapes(tmp_path / "shapes.csv")
+
+
+def test_overlapping_kernels_count_once():
+    assert covered_length([(5, 6), (0, 3), (1, 2), (2, 4)]) == 5

@@ -1,0 +1,170 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.test_util import check_grads
+
+import jax_ltblas as lt
+
+from support.numbers import assert_close, normal, small_integers
+from support.programs import lower_for_cuda, saved_arrays, shaped
+from support.ways import cpu, library_ways, running
+
+ACTIVATIONS = {None: lambda x: x, "relu": jax.nn.relu, "gelu": jax.nn.gelu}
+activations = pytest.mark.parametrize("activation", ACTIVATIONS)
+
+
+def their_gemm(activation, a, b, c, alpha, beta, bias):
+    return ACTIVATIONS[activation](alpha * (a @ b.mT) + beta * c + bias)
+
+
+def our_gemm(activation, a, b, c, alpha, beta, bias):
+    return lt.gemm(a, b, c, alpha=alpha, beta=beta, trans_b=True, bias=bias, activation=activation)
+
+
+def gemm_operands(dtype):
+    return [normal(s, dtype, i) for i, s in enumerate([(2, 4, 5), (8, 5), (4, 8), (), (), (8,)])]
+
+
+def assert_same(way, transform, ours, theirs, *operands, tolerance=None):
+    with cpu():
+        expected = jax.jit(transform(theirs))(*operands)
+    with running(way), jax.default_matmul_precision("highest"):
+        actual = jax.jit(transform(ours))(*operands)
+        for mine, other in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+            assert mine.dtype == other.dtype
+            assert_close(mine, other, tolerance)
+
+
+def gradient(f):
+    return jax.grad(lambda *xs: jnp.sum(jnp.abs(f(*xs[0])) ** 2))
+
+
+def forward(f):
+    return lambda xs: jax.jvp(lambda xs: f(*xs), (xs,), (xs,))
+
+
+def forward_over_reverse(f):
+    return lambda xs: jax.jvp(gradient(f), (xs,), (xs,))
+
+
+def third_order(f):
+    for _ in range(2):
+        f = (lambda inner: lambda *xs: gradient(inner)(xs)[0])(f)
+    return gradient(f)
+
+
+@pytest.mark.parametrize("way", ["xla", "replay", pytest.param("ffi", marks=pytest.mark.gpu)])
+@activations
+@pytest.mark.parametrize("transform", [gradient, forward, forward_over_reverse, third_order])
+@pytest.mark.usefixtures("x64")
+def test_every_operand_of_gemm(way, activation, transform):
+    ours, theirs = (functools.partial(f, activation) for f in (our_gemm, their_gemm))
+    assert_same(way, transform, ours, theirs, gemm_operands("float64"), tolerance=1e-10)
+
+
+@library_ways
+@pytest.mark.parametrize("transform", [gradient, forward_over_reverse])
+@pytest.mark.parametrize(("activation", "dtype"), [("gelu", "float32"), (None, "complex64")])
+def test_single_precision(way, transform, activation, dtype):
+    ours, theirs = (functools.partial(f, activation) for f in (our_gemm, their_gemm))
+    assert_same(way, transform, ours, theirs, gemm_operands(dtype), tolerance=1e-3)
+
+
+@library_ways
+def test_second_order_through_the_kept_preactivation(way):
+    operands = [small_integers(s, seed=1) / 4 for s in ((16, 8), (8, 16), (16,))]
+    ours = functools.partial(lt.linear, activation="gelu", precision="default")
+    theirs = lambda x, w, bias: jax.nn.gelu(x @ w + bias)  # noqa: E731
+    assert_same(way, forward_over_reverse, ours, theirs, operands, tolerance=3e-3)
+
+
+@library_ways
+@pytest.mark.usefixtures("x64")
+def test_against_finite_differences(way):
+    def f(a, b, c):
+        return lt.gemm(a, b, c, alpha=0.5, beta=-2, trans_a=True, activation="gelu")
+
+    with running(way):
+        check_grads(f, [normal(s, "float64") for s in ((5, 4), (5, 3), (4, 3))], order=2)
+
+
+@library_ways
+@pytest.mark.parametrize(
+    ("a_type", "b_type", "preferred"),
+    [
+        ("bfloat16", "bfloat16", "float32"),
+        ("bfloat16", "float32", None),
+        ("float32", "complex64", None),
+    ],
+)
+def test_mixed_types(way, a_type, b_type, preferred):
+    operands = small_integers((4, 6), a_type), small_integers((6, 5), b_type)
+    ours, theirs = (
+        functools.partial(f, preferred_element_type=preferred) for f in (lt.matmul, jnp.matmul)
+    )
+    assert_same(way, gradient, ours, theirs, operands)
+
+
+@library_ways
+def test_an_integer_operand_is_a_constant(way):
+    x, w = small_integers((4, 6), "int32"), small_integers((6, 5))
+    with running(way):
+        assert_close(jax.grad(lambda w: lt.matmul(x, w).sum())(w), x.T @ np.ones((4, 5)))
+
+
+@library_ways
+def test_a_transposed_weight(way):
+    operands = normal((2, 3, 4, 5)), normal((6, 5, 3))
+    ours, theirs = (lambda x, w, f=f: f(x, w.transpose(2, 1, 0)) for f in (lt.matmul, jnp.matmul))
+    assert_same(way, gradient, ours, theirs, operands)
+    ours, theirs = (lambda x, w, f=f: f(x, w.transpose(1, 2, 0)) for f in (lt.matmul, jnp.matmul))
+    assert_same(way, gradient, ours, theirs, (normal((2, 5, 4, 3)), operands[1]))
+
+
+@library_ways
+def test_beta_has_its_derivative_at_zero(way):
+    a, c = small_integers((3, 3)), small_integers((3, 3), seed=1)
+    with running(way):
+        assert jax.value_and_grad(lambda beta: lt.gemm(a, a, c, beta=beta).sum())(0.0)[1] == c.sum()
+
+
+@library_ways
+def test_linear_transpose(way):
+    x, w, cotangent = map(small_integers, ((4, 6), (6, 5), (4, 5)))
+    with running(way):
+        (result,) = jax.linear_transpose(lambda x: lt.gemm(x, w, alpha=2), x)(cotangent)
+        assert_close(result, 2 * cotangent @ w.T)
+        with pytest.raises(TypeError, match=r"use jax\.vjp"):
+            jax.linear_transpose(lambda x: lt.linear(x, w, activation="relu"), x)(cotangent)
+
+
+@pytest.mark.parametrize("implementation", ["auto", "ffi", "xla"])
+@activations
+def test_a_gradient_saves_at_most_one_array_of_the_result_s_size(implementation, activation):
+    layer = functools.partial(lt.linear, activation=activation, implementation=implementation)
+    saved = saved_arrays(layer, shaped(24, 16), shaped(16, 40), shaped(40), size=24 * 40)
+    assert saved == (activation is not None)
+
+
+@library_ways
+@pytest.mark.parametrize("policy", [None, lt.dots_saveable])
+def test_checkpoint(way, policy):
+    operands = normal((8, 8)), normal((8, 8), seed=1), normal((8,))
+    ours = jax.checkpoint(
+        lambda x, w, b: jnp.sin(lt.linear(x, w, b, activation="gelu")), policy=policy
+    )
+    assert_same(way, gradient, ours, lambda x, w, b: jnp.sin(jax.nn.gelu(x @ w + b)), operands)
+
+
+def test_dots_saveable_saves_our_products_and_jax_s():
+    def products(policy):
+        f = jax.checkpoint(lambda x, w: jnp.sin(jnp.sin(lt.matmul(x, w)) @ w).sum(), policy=policy)
+        program = lower_for_cuda(jax.value_and_grad(f), shaped(8, 8), shaped(8, 8))
+        return len(program.calls), program.text.count("stablehlo.dot_general")
+
+    assert products(None) == (3, 3)
+    assert products(jax.checkpoint_policies.dots_saveable) == (3, 2)
+    assert products(lt.dots_saveable) == (2, 2)

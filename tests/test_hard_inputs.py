@@ -1,0 +1,120 @@
+"""Inputs that have broken other libraries."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_ltblas as lt
+
+from support.numbers import assert_close, small_integers, wide
+from support.ways import every_way, running
+
+ONE = np.ones((1, 1), np.float32)
+both_choices = pytest.mark.parametrize("on_miss", ["search", "heuristic"])
+
+
+@every_way
+@both_choices
+def test_tall_with_a_bias(way, on_miss):
+    with running(way), lt.options(on_miss=on_miss):
+        result = lt.linear(np.ones((655360, 10)), np.ones((10, 10)), np.ones(10))
+        assert_close(result, np.full((655360, 10), 11), 0)
+
+
+@every_way
+@both_choices
+def test_many_matrices(way, on_miss):
+    ones = np.ones((131072, 1, 1), np.float32)
+    with running(way), lt.options(on_miss=on_miss):
+        assert_close(lt.matmul(ones, ones), ones, 0)
+
+
+@every_way
+@both_choices
+def test_partial_sums_are_not_kept_in_16_bits(way, on_miss):
+    a = np.repeat(np.array([[32, -32]] * 16, np.float16), 4096, axis=1)
+    with running(way), lt.options(on_miss=on_miss):
+        assert_close(lt.matmul(a, np.ones((8192, 16), np.float16)), np.zeros((16, 16)), 0)
+
+
+@every_way
+def test_bias_is_added_after_alpha(way):
+    with running(way):
+        assert lt.gemm(ONE, ONE, bias=ONE[0], alpha=1 / 64).item() == 1.015625
+
+
+@every_way
+def test_gelu_is_the_tanh_form(way):
+    with running(way):
+        assert lt.linear(-2.7 * ONE, ONE, activation="gelu").item() == pytest.approx(
+            -0.0088876, abs=1e-6
+        )
+
+
+@every_way
+def test_alpha_applies_before_rounding_to_16_bits(way):
+    a = np.full((8, 256), 32, np.float16)
+    with running(way):
+        for scaled in (
+            lambda a: lt.gemm(a, a.T, alpha=1 / 64),
+            lambda a: lt.gemm(a, a.T, alpha=a[0, 0] / 2048),
+        ):
+            assert_close(jax.jit(scaled)(a), np.full((8, 8), 4096), 0)
+
+
+@every_way
+def test_empty_k(way):
+    a, b, c = np.ones((3, 2, 0)), np.ones((3, 0, 3)), small_integers((3, 2, 3))
+    with running(way, empty=True):
+        assert_close(lt.matmul(a, b), np.zeros((3, 2, 3)), 0)
+        assert_close(lt.gemm(a, b, c), c, 0)
+        assert_close(
+            lt.gemm(a, b, c, beta=2, bias=c[0, 0], activation="relu"),
+            np.maximum(2 * c + c[0, 0], 0),
+        )
+
+
+@every_way
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_zero_beta_ignores_the_addend(way, poison):
+    traced = jax.jit(lambda beta: lt.gemm(ONE, ONE, poison * ONE, beta=beta))
+    with running(way):
+        assert lt.gemm(ONE, ONE, poison * ONE, beta=0).item() == 1
+        assert traced(0.0).item() == 1
+        assert not np.isfinite(traced(1.0).item())
+
+
+@every_way
+@pytest.mark.parametrize("activation", [None, "relu", "gelu"])
+def test_nan_stays_visible(way, activation):
+    x = np.ones((64, 64), jnp.bfloat16)
+    x[3, 5] = np.nan
+    with running(way):
+        nans = np.isnan(wide(lt.linear(x, np.ones_like(x), x[0], activation=activation)))
+    assert nans[3].all()
+    assert nans.sum() == 64
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("implementation", ["ffi", "auto"])
+def test_past_two_to_the_31_elements(implementation):
+    @jax.jit
+    def extremes(a):
+        result = lt.matmul(a, a.T + 0)
+        return result.min(), result.max()
+
+    with running(implementation):
+        assert jax.device_get(extremes(jnp.ones((46341, 64), jnp.bfloat16))) == (64, 64)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "complex64"])
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 9, 7), (33, 35, 37), (16, 16, 8192), (512, 512, 64)])
+def test_traced_alpha_never_reads_the_result_buffer(dtype, m, n, k):
+    a, b = small_integers((m, k), dtype), small_integers((k, n), dtype)
+    scaled = jax.jit(
+        lambda _, alpha: lt.gemm(a, b, alpha=alpha), donate_argnums=0, keep_unused=True
+    )
+    with running("ffi"):
+        assert_close(scaled(jnp.array(np.full((m, n), np.nan, dtype)), 2.0), 2 * wide(a) @ wide(b))

@@ -1,0 +1,145 @@
+"""Importing, and opening NVIDIA's libraries."""
+
+import importlib.util
+import shutil
+import types
+
+import jax
+import pytest
+
+import jax_ltblas as lt
+from jax_ltblas._ops.matmul import lowering
+from jax_ltblas._runtime import extension
+
+from support.processes import nvidia_file, run, run_python
+from support.programs import lower_for_cuda, shaped
+
+UNALIGNED = shaped(4095, 4099), shaped(4099, 4097)
+
+
+def test_importing_loads_no_cuda_library_and_starts_no_backend():
+    maps = run_python("""
+        import jax_ltblas, jax._src.xla_bridge as bridge
+        assert not bridge.backends_are_initialized()
+        print(open("/proc/self/maps").read())
+    """)
+    assert "_jax_ltblas" in maps
+    assert not any(name in maps for name in ("libcublas", "libcuda", "libcudnn"))
+
+
+def test_the_extension_links_no_nvidia_library():
+    needed = run(shutil.which("ldd") or pytest.skip("no ldd"), extension.native.__file__)
+    assert "libc.so" in needed
+    assert "libcu" not in needed
+
+
+def test_a_missing_library_says_what_was_tried_and_what_to_install():
+    output = run_python(
+        """
+        import jax.numpy as jnp, jax_ltblas as lt
+        from jax_ltblas._runtime.libraries import load_cublaslt
+        try:
+            load_cublaslt(99)
+        except lt.UnsupportedError as error:
+            print(error)
+        assert lt.matmul(jnp.ones(3), jnp.ones(3)) == 3
+        """,
+        JAX_PLATFORMS="cpu",
+    )
+    assert "libcublasLt.so.99" in output
+    assert "No such file" in output
+    assert "pip install --upgrade 'jax[cuda13]'" in output
+
+
+def test_a_missing_symbol_is_named():
+    output = run_python("""
+        import _jax_ltblas
+        try:
+            _jax_ltblas.load_cublaslt(["libm.so.6"])
+        except RuntimeError as error:
+            print(error)
+    """)
+    assert "libm.so.6 has no symbol cublasLtGetVersion" in output
+
+
+def test_without_the_library_the_default_takes_xla_and_ffi_raises(monkeypatch):
+    def unavailable(_):
+        raise lt.UnsupportedError("cuBLASLt is unavailable")
+
+    card = types.SimpleNamespace(
+        compute_capability="9.0", client=types.SimpleNamespace(platform_version="cuda 13000")
+    )
+    monkeypatch.setattr(lowering, "local_gpu", lambda: card)
+    monkeypatch.setattr(lowering, "load_cublaslt", unavailable)
+
+    def lower(implementation):
+        traced = jax.jit(lambda a, b: lt.matmul(a, b, implementation=implementation)).trace(
+            *UNALIGNED
+        )
+        return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+    assert "dot_general" in lower("auto")
+    with pytest.raises(lt.UnsupportedError, match="cuBLASLt is unavailable"):
+        lower("ffi")
+
+
+def test_handlers_newer_than_the_runtime_are_refused(monkeypatch):
+    runtime = extension.runtime_ffi_version()
+    assert extension.version_conflict(extension.native.ffi_version, runtime) is None
+    assert extension.version_conflict((0, 3), (0, 5)) is None
+    assert extension.version_conflict((0, 3), (1, 5))
+    monkeypatch.setattr(extension, "_conflict", extension.version_conflict((0, 5), (0, 3)))
+    with pytest.raises(lt.UnsupportedError, match=r"built for XLA FFI 0\.5 but jaxlib has 0\.3"):
+        lower_for_cuda(lt.matmul, *UNALIGNED)
+    assert not lower_for_cuda(lt.matmul, *UNALIGNED, implementation="auto").calls
+
+
+def test_threads_take_the_copy_that_is_already_loaded():
+    library = nvidia_file("lib", "libcublasLt.so.1?")
+    output = run_python(f"""
+        import concurrent.futures, ctypes
+        from jax_ltblas._runtime.libraries import load_cublaslt
+        version = ctypes.CDLL("{library}").cublasLtGetVersion()
+        with concurrent.futures.ThreadPoolExecutor(8) as pool:
+            (loaded,) = set(pool.map(load_cublaslt, [None] * 8))
+        assert loaded.version == version
+        print(loaded.path)
+    """)
+    assert output.strip() == str(library)
+
+
+# XLA opens its copy by the library's bare name.
+_CHECK_THE_COPY = """
+import ctypes, os, jax, numpy as np, jax_ltblas as lt
+from jax_ltblas._runtime.gpu import cuda_major_version, local_gpu
+from jax_ltblas._runtime.libraries import load_cublaslt
+
+def copies():
+    return {line.split()[-1] for line in open("/proc/self/maps") if "libcublasLt" in line}
+
+ones = np.ones((128, 128), np.float32)
+assert (jax.numpy.matmul(ones, ones, precision="highest") == 128).all()
+before = copies()
+assert (lt.matmul(ones, ones, implementation="ffi") == 128).all()
+assert copies() == before
+major = cuda_major_version(local_gpu())
+ours = ctypes.CDLL(load_cublaslt(major).path, os.RTLD_NOLOAD)
+assert ours._handle == ctypes.CDLL(f"libcublasLt.so.{major}", os.RTLD_NOLOAD)._handle
+"""
+
+
+@pytest.mark.gpu
+def test_another_copy_on_the_library_path(tmp_path, monkeypatch):
+    shutil.copy(nvidia_file("lib", "libcublasLt.so.1?"), tmp_path)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=":")
+    run_python(_CHECK_THE_COPY)
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_beside_pytorch(order):
+    # Not marked as a GPU test, because --require-gpu does not ask for PyTorch.
+    if lowering.local_gpu() is None or not importlib.util.find_spec("torch"):
+        pytest.skip("needs a GPU and PyTorch")
+    torch = "import torch; t = torch.ones(64, 64, device='cuda'); assert (t @ t == 64).all()\n"
+    again = "assert (lt.matmul(ones[:7], ones, implementation='ffi') == 128).all()"
+    run_python((torch + _CHECK_THE_COPY if order == "before" else _CHECK_THE_COPY + torch) + again)

@@ -1,0 +1,38 @@
+"""The C++ that needs no GPU, and our declarations against NVIDIA's headers."""
+
+import re
+
+import pytest
+
+from support.processes import FFI, TESTS, compile_cpp, nvidia_file, nvidia_folders, run
+
+
+@pytest.mark.parametrize(
+    ("test", "sources"),
+    [
+        ("base", []),
+        ("library", ["vendor/library.cc"]),
+        ("matmul_problem", ["plans/matmul_problem.cc"]),
+    ],
+)
+def test_units(test, sources, tmp_path):
+    files = [TESTS / f"native/{test}_test.cc", *(FFI / source for source in sources)]
+    compile_cpp("-Wall", "-Werror", *files, "-pthread", "-ldl", "-o", tmp_path / test)
+    assert run(tmp_path / test).endswith(" checks passed\n")
+
+
+def test_declarations_match_nvidia_s_headers(tmp_path):
+    for header in ("cublasLt.h", "cuda.h", "crt/host_defines.h"):
+        nvidia_file("include", header)
+    lines = [f'#include "{TESTS}/native/declarations_test.cc"']
+    for space in ("driver", "cublaslt"):
+        text = (FFI / f"vendor/{space}_api.h").read_text()
+        for enum, body in re.findall(r"enum (\w+) : \w+ \{(.*?)\}", text, re.DOTALL):
+            lines.append(f"static_assert(sizeof(ltblas::{space}::{enum}) == sizeof(::{enum}));")
+            for name in re.findall(r"(\w+) = ", body):
+                lines.append(f"static_assert(long{{ltblas::{space}::{name}}} == long{{::{name}}});")
+                lines.append(f"static_assert(std::is_same_v<decltype(::{name}), ::{enum}>);")
+    assert len(lines) > 100
+    (tmp_path / "check.cc").write_text("\n".join(lines))
+    includes = [f"-isystem{folder}" for folder in nvidia_folders("include")]
+    compile_cpp("-fsyntax-only", *includes, tmp_path / "check.cc")
