@@ -18,13 +18,16 @@ UNALIGNED = shaped(4095, 4099), shaped(4099, 4097)
 
 
 def test_importing_loads_no_cuda_library_and_starts_no_backend():
-    maps = run_python("""
-        import jax_ltblas, jax._src.xla_bridge as bridge
+    loaded = run_python("""
+        import jax._src.xla_bridge as bridge
+        mapped = lambda: {line.split()[-1] for line in open("/proc/self/maps")}
+        by_jax = mapped()
+        import jax_ltblas
         assert not bridge.backends_are_initialized()
-        print(open("/proc/self/maps").read())
+        print(mapped() - by_jax)
     """)
-    assert "_jax_ltblas" in maps
-    assert not any(name in maps for name in ("libcublas", "libcuda", "libcudnn"))
+    assert "_jax_ltblas" in loaded
+    assert "libcu" not in loaded
 
 
 def test_the_extension_links_no_nvidia_library():

@@ -6,7 +6,8 @@ from jax_ltblas._core.dtypes import F32, F64, I8, is_real_float, scale_dtype
 from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._ops.matmul.arithmetic import arithmetic_of
 from jax_ltblas._ops.matmul.grouping import group_axes
-from jax_ltblas._ops.matmul.padding import aligned, least_padded, padding_speedup
+from jax_ltblas._ops.matmul.padding import aligned, least_padded
+from jax_ltblas._ops.matmul.estimates import padding_pays
 from jax_ltblas._ops.matmul.problem import Problem
 from jax_ltblas._ops.matmul.product import without
 from jax_ltblas._ops.matmul.strategy import Fusion, Strategy
@@ -28,7 +29,7 @@ def strategies_for(problem: Problem) -> list[Strategy]:
         raise UnsupportedError("cuBLASLt's dimensions are limited to 32 bits")
 
     strategies: dict[object, Strategy] = {}
-    for base in (padded, tight) if padding_speedup(tight) > 1 else (tight, padded):
+    for base in (padded, tight) if padding_pays(tight, padded) else (tight, padded):
         for fusion in reversed(Fusion):
             if fusion <= _deepest_fusion(base):
                 strategy = _fusing(base, fusion)

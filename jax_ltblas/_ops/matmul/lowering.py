@@ -14,7 +14,7 @@ from jax_ltblas._ops.matmul.candidates import strategies_for
 from jax_ltblas._ops.matmul.execute import execute
 from jax_ltblas._ops.matmul.problem import Problem
 from jax_ltblas._ops.matmul.product import Product
-from jax_ltblas._ops.matmul.rules import judge
+from jax_ltblas._ops.matmul.rules import why_library_wins
 from jax_ltblas._ops.matmul.search import Finding, find_algorithm
 from jax_ltblas._ops.matmul.strategy import Strategy
 from jax_ltblas._primitive.declare import Choice, Site
@@ -39,13 +39,12 @@ def _choose(problem: Problem, addend_must_survive: bool, options: Options) -> Ch
     if problem.flops == 0:
         return Choice("it is empty, so there is nothing to multiply")
     strategies, gpu = strategies_for(problem), local_gpu()
-    reason = 'implementation="ffi" was asked for'
+    reason: str | None = 'implementation="ffi" was asked for'
     if options.implementation == "auto":
         if gpu is not None and compute_capability(gpu) < _OLDEST_RULED_CAPABILITY:
             return Choice(f"no measured rule covers the {gpu.device_kind}")
-        library_wins, reason = judge(strategies[0])
-        if not library_wins:
-            return Choice(reason)
+        if not (reason := why_library_wins(strategies[0])):
+            return Choice("XLA is as fast here, and can fuse the product with its neighbours")
         # The verdict holds for that strategy only.
         strategies = strategies[:1]
     for strategy in strategies:

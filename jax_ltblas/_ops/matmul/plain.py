@@ -27,7 +27,11 @@ ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
 def plain_product(
     lhs: jax.Array, rhs: jax.Array, *terms: jax.Array, product: Product
 ) -> list[jax.Array]:
-    return apply_epilogue(_contract(lhs, rhs, product.without_epilogue()), *terms, product=product)
+    value = _contract(lhs, rhs, product.without_epilogue())
+    if product.epilogue_steps and jnp.issubdtype(product.dtype, jnp.integer):
+        # On a GPU, XLA has counted a small int8 product twice when fusing it with its epilogue.
+        value = lax.optimization_barrier(value)
+    return apply_epilogue(value, *terms, product=product)
 
 
 def _contract(lhs: jax.Array, rhs: jax.Array, product: Product) -> jax.Array:

@@ -1,25 +1,55 @@
-"""Whether the default implementation prefers cuBLASLt to XLA. Measured on an H100."""
+"""Whether the default implementation prefers cuBLASLt to XLA. Measured on an H100.
 
-from typing import NamedTuple
+A tie goes to XLA, which can fuse a product with its neighbours.
+"""
 
-from jax_ltblas._core.dtypes import BF16, F16, I8
-from jax_ltblas._ops.matmul.padding import least_padded, padding_speedup
+from jax_ltblas._core.dtypes import BF16, F16, F32, I8
+from jax_ltblas._ops.matmul.arithmetic import uses_tf32
+from jax_ltblas._ops.matmul.estimates import speedup_on_odd_operands
+from jax_ltblas._ops.matmul.padding import is_aligned
 from jax_ltblas._ops.matmul.strategy import Strategy
 
-
-class Verdict(NamedTuple):
-    library_wins: bool
-    reason: str
+# What an estimate must promise, to allow for its error.
+_MARGIN = 1.1
 
 
-def judge(strategy: Strategy) -> Verdict:
-    problem, operand = strategy.problem, strategy.arithmetic.input
-    m, n, k = problem.mnk
-    tight = least_padded(strategy.replace(extents={g: strategy.length(g) for g in "bmnk"}))
-    if padding_speedup(tight) > 1.5:
-        return Verdict(True, "XLA is slow on unaligned sizes")
-    if operand == I8 and min(m, n) > 1000:
-        return Verdict(True, "int8")
-    if operand in (F16, BF16) and strategy.fused.activation == "gelu":
-        return Verdict(True, "gelu")
-    return Verdict(False, "XLA is as fast, and can fuse the product with its neighbours")
+def why_library_wins(strategy: Strategy) -> str | None:
+    """None where XLA is as fast."""
+    if not is_aligned(strategy):
+        return None
+    if (speedup_on_odd_operands(strategy) or 0) > _MARGIN:
+        return "XLA is slow on operands of odd length"
+    if _transposing_int8_pays(strategy):
+        return "XLA is slow on int8 operands that are not contiguous along K"
+    grouping = strategy.grouping
+    if any(map(strategy.copies, (grouping.lhs, grouping.rhs, grouping.out))):
+        return None
+    if _fusing_gelu_pays(strategy):
+        return "XLA applies GELU in a pass of its own"
+    if _splits_k_unevenly(strategy):
+        return "XLA is slow on a long K that does not split evenly"
+    return None
+
+
+def _transposing_int8_pays(strategy: Strategy) -> bool:
+    problem, grouping = strategy.problem, strategy.grouping
+    transposed = grouping.lhs.transposed or grouping.rhs.transposed
+    reused = min(problem.mnk) >= 256 and problem.flops >= 2e9
+    return strategy.arithmetic.input == I8 and transposed and reused
+
+
+def _fusing_gelu_pays(strategy: Strategy) -> bool:
+    fused, (m, n, k) = strategy.fused, strategy.problem.mnk
+    if fused.activation != "gelu" or strategy.arithmetic.input not in (F16, BF16):
+        return False
+    # Kernels that keep the pre-activation are slower, which a long K makes cost more than a pass.
+    return min(m, n, k) >= 128 and not (fused.keeps_preactivation and k > 2048)
+
+
+def _splits_k_unevenly(strategy: Strategy) -> bool:
+    """A small result leaves only K to spread over the card, and XLA pads the operands to do so."""
+    problem, arithmetic = strategy.problem, strategy.arithmetic
+    k = problem.mnk[2]
+    tf32 = arithmetic.input == F32 and uses_tf32(problem, arithmetic)
+    small_result = problem.size(problem.product.out) <= 2**16
+    return (tf32 or arithmetic.input in (F16, BF16)) and small_result and k >= 1024 and k % 256 != 0
