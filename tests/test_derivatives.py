@@ -168,3 +168,39 @@ def test_dots_saveable_saves_our_products_and_jax_s():
     assert products(None) == (3, 3)
     assert products(jax.checkpoint_policies.dots_saveable) == (3, 2)
     assert products(lt.dots_saveable) == (2, 2)
+
+
+@pytest.mark.parametrize("way", ["xla", "replay", pytest.param("ffi", marks=pytest.mark.gpu)])
+def test_linear_transpose_through_the_addend_and_bias(way):
+    a, u, cotangent = (small_integers((4, 4), seed=seed) for seed in range(3))
+
+    @jax.jit
+    def transposed(beta):
+        operator = lambda u: lt.gemm(a, u, u, beta=beta, bias=u[0])  # noqa: E731
+        return jax.linear_transpose(operator, u)(cotangent)[0]
+
+    expected = a.T @ cotangent + 0.5 * cotangent
+    expected[0] += cotangent.sum(0)
+    with running(way):
+        assert_close(transposed(0.5), expected)
+
+
+@pytest.mark.parametrize("way", ["xla", "replay"])
+def test_an_ignored_addend_spoils_no_derivative(way):
+    a, nans = small_integers((3, 3)), np.full((3, 3), np.nan, np.float32)
+    with running(way):
+        _, tangent = jax.jvp(
+            lambda a, c: lt.gemm(a, a, c, beta=jnp.zeros(())), (a, nans), (a, nans)
+        )
+        assert_close(tangent, 2 * a @ a)
+
+
+@pytest.mark.parametrize(
+    "layer", [lambda x, w: lt.matmul(x, w.T), functools.partial(lt.gemm, trans_b=True)]
+)
+def test_a_transposed_weight_is_saved_as_it_is(layer):
+    def stack(x, weights):
+        return jax.lax.scan(lambda _, w: (None, jax.jit(layer)(x, w)), None, weights)[1]
+
+    pullback = jax.eval_shape(lambda *xs: jax.vjp(stack, *xs)[1], shaped(8, 16), shaped(3, 24, 16))
+    assert {leaf.shape for leaf in jax.tree.leaves(pullback)} == {(8, 16), (3, 24, 16)}

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 import jax_ltblas as lt
 
@@ -99,9 +100,29 @@ def test_a_donated_addend_becomes_the_result():
     assert " copy(" not in program.as_text()
 
 
-def test_eager_calls_share_one_program_whatever_alpha_is(caplog):
-    a = jnp.ones((4, 4))
-    lt.gemm(a, a, alpha=0.1)
+@pytest.mark.parametrize("transform", [lambda f: f, jax.grad])
+def test_eager_calls_share_one_program_whatever_alpha_is(transform, caplog):
+    def total(alpha):
+        return transform(lambda a: lt.gemm(a, ones, alpha=alpha).sum())(ones)
+
+    ones = jnp.ones((4, 4))
+    first = total(0.1)
     with jax.log_compiles():
-        assert_close(lt.gemm(a, a, alpha=0.3), np.full((4, 4), 1.2))
+        assert_close(total(0.3), 3 * wide(first))
     assert "Compiling" not in caplog.text
+
+
+@pytest.mark.usefixtures("x64")
+def test_integer_scales_beyond_32_bits():
+    assert (
+        lt.gemm(np.ones((1, 1), np.int64), np.ones((1, 1), np.int64), alpha=2**60 + 1) == 2**60 + 1
+    )
+    with jax.enable_x64(False):
+        assert lt.gemm(np.ones((1, 1)), np.ones((1, 1)), alpha=2**40).item() == 2.0**40
+
+
+def test_checkify_sees_a_nan_that_a_product_makes():
+    error, _ = checkify.checkify(lt.matmul, checkify.float_checks)(
+        jnp.zeros(2), jnp.full(2, np.inf)
+    )
+    assert "nan generated" in error.get()

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import jax_ltblas as lt
+from jax_ltblas._ops.matmul import lowering, search
+from jax_ltblas._ops.matmul.call import Algorithm
 
 from support.numbers import assert_close, small_integers, wide
 from support.ways import every_way, running
@@ -118,3 +120,42 @@ def test_traced_alpha_never_reads_the_result_buffer(dtype, m, n, k):
     )
     with running("ffi"):
         assert_close(scaled(jnp.array(np.full((m, n), np.nan, dtype)), 2.0), 2 * wide(a) @ wide(b))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64", "complex64", "complex128"])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1, 9, 7), (40, 1, 64), (33, 35, 37), (16, 16, 8192), (512, 512, 64)]
+)
+@pytest.mark.usefixtures("x64")
+def test_no_algorithm_reads_the_addend_when_a_traced_beta_is_zero(dtype, m, n, k, monkeypatch):
+    a, b, bias = (small_integers(shape, dtype) for shape in ((m, k), (k, n), (n,)))
+    c, tried = np.full((m, n), np.nan, dtype), []
+
+    def next_algorithm(call, gpu, version, timed):
+        trials = search._trials(call, gpu, timed=False)
+        tried.append(len(tried) + 1 >= len(trials))
+        trial = trials[len(tried) - 1]
+        return search.Finding(Algorithm(trial.algorithm, version, trial.workspace_bytes), "")
+
+    monkeypatch.setattr(lowering, "find_algorithm", next_algorithm)
+    for extra, added in (({}, 0), ({"bias": bias}, wide(bias))):
+        tried.clear()
+        while not any(tried):
+            gemm = jax.jit(lambda a, b, c, beta, extra: lt.gemm(a, b, c, beta=beta, **extra))
+            with running("ffi"):
+                assert_close(gemm(a, b, c, 0.0, extra), wide(a) @ wide(b) + added)
+
+
+@pytest.mark.parametrize("implementation", ["auto", "xla"])
+@pytest.mark.parametrize("k", [9, 16, 17, 32, 40])
+def test_short_int8_products_through_xla(implementation, k):
+    rng = np.random.default_rng(k)
+    a, b = (rng.integers(-128, 128, shape, np.int8) for shape in ((6, k), (k, 5)))
+    exact = a.astype(np.int32) @ b.astype(np.int32)
+    with lt.options(implementation=implementation):
+        np.testing.assert_array_equal(lt.matmul(a, b, preferred_element_type=jnp.int32), exact)
+        np.testing.assert_array_equal(
+            lt.gemm(a, b, alpha=3, preferred_element_type=jnp.int32), 3 * exact
+        )
+        np.testing.assert_array_equal(lt.matmul(a, b), exact.astype(np.int8))

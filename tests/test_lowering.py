@@ -178,3 +178,27 @@ def test_the_default_exports_wherever_jnp_does(rows, platforms):
             a, shaped(4099, 4097), shaped(4097)
         )
     assert "@ltblas" not in exported.mlir_module()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "m", "n", "k", "keywords", "ours"),
+    [
+        ("bfloat16", 4096, 4096, 4096, {}, False),
+        ("bfloat16", 3001, 3003, 3005, {}, True),
+        ("bfloat16", 3002, 3004, 3006, {}, False),
+        ("bfloat16", 16, 50257, 768, {}, False),
+        ("bfloat16", 2048, 4096, 1024, {"activation": "gelu"}, True),
+        ("bfloat16", 2048, 4096, 1024, {"activation": "relu"}, False),
+        ("float16", 16, 512, 120_000, {}, True),
+        ("float16", 16, 512, 131_072, {}, False),
+        ("float32", 3001, 3003, 3005, {"precision": "highest"}, False),
+        ("int8", 2048, 2048, 2048, {"preferred_element_type": "int32"}, True),
+        ("int8", 16, 4096, 4096, {"preferred_element_type": "int32"}, False),
+    ],
+)
+def test_the_default_takes_the_library_only_where_xla_is_weak(dtype, m, n, k, keywords, ours):
+    operands = shaped(m, k, dtype=dtype), shaped(k, n, dtype=dtype)
+    program = lower_for_cuda(
+        functools.partial(lt.linear, **keywords), *operands, implementation="auto"
+    )
+    assert len(program.calls) == ours

@@ -50,7 +50,7 @@ def test_dot_general_with_transposed_operands(way, dtypes, contraction, data):
 
     with cpu():
         theirs = jax.jit(multiply, static_argnums=0)(lax.dot_general, *stored)
-    with running(way):
+    with running(way), lt.options(on_miss=data.draw(st.sampled_from(["search", "heuristic"]))):
         ours = jax.jit(multiply, static_argnums=0)(lt.dot_general, *stored)
         np.testing.assert_array_equal(ours, theirs, strict=True)
     exact = np.einsum(subscripts, *map(wide, operands))
@@ -102,7 +102,7 @@ def test_gemm(way, traced, data):
         return lt.gemm(a, b, c, alpha=alpha, beta=beta, bias=bias, **keywords)
 
     a, b = a.swapaxes(-1, -2) if trans_a else a, b.swapaxes(-1, -2) if trans_b else b
-    with running(way):
+    with running(way), lt.options(on_miss=pick("search", "heuristic")):
         result = jax.jit(gemm, static_argnums=() if traced else (4, 5))(a, b, c, bias, alpha, beta)
         assert result.dtype == jnp.dtype(dtype)
         assert_close(result, expected)

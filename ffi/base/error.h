@@ -6,7 +6,13 @@
 
 namespace ltblas {
 
-enum class ErrorKind { kInvalidArgument, kUnavailable, kOutOfMemory, kLibraryFailure };
+enum class ErrorKind {
+  kInvalidArgument,
+  kUnavailable,
+  kUnsupported,
+  kOutOfMemory,
+  kLibraryFailure
+};
 
 // The one exception of this code. Handlers turn it into an XLA error, nanobind into a Python one.
 class Error : public std::runtime_error {

@@ -17,6 +17,8 @@ inline xla::ffi::ErrorCode CodeOf(const std::exception& exception) {
       return ErrorCode::kInvalidArgument;
     case ErrorKind::kUnavailable:
       return ErrorCode::kFailedPrecondition;
+    case ErrorKind::kUnsupported:
+      return ErrorCode::kUnimplemented;
     case ErrorKind::kOutOfMemory:
       return ErrorCode::kResourceExhausted;
     default:

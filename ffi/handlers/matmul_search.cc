@@ -50,7 +50,7 @@ ffi::Error Search(driver::CUstream stream, int32_t device, ffi::ScratchAllocator
       }
     } catch (const Error& error) {
       // Having no algorithm is an answer: the caller has other ways to try.
-      if (!trials.empty() || error.kind() != ErrorKind::kLibraryFailure) throw;
+      if (!trials.empty() || error.kind() != ErrorKind::kUnsupported) throw;
       trials.push_back({{}, 0, error.what()});
     }
     std::string text = Format(trials);

@@ -146,7 +146,7 @@ std::vector<MatmulAlgorithm> MatmulDescriptors::Suggest(size_t workspace_bytes) 
     }
   }
   if (algorithms.empty()) {
-    throw Error(ErrorKind::kLibraryFailure, "cublasLtMatmulAlgoGetHeuristic found no algorithm");
+    throw Error(ErrorKind::kUnsupported, "cublasLtMatmulAlgoGetHeuristic found no algorithm");
   }
   return algorithms;
 }

@@ -118,6 +118,7 @@ std::vector<Contender> WarmUp(Stopwatch& stopwatch, std::vector<MatmulTrial>& tr
       stopwatch.Launch(trial.algorithm);
       contenders.push_back({&trial, {}});
     } catch (const Error& error) {
+      if (error.kind() == ErrorKind::kOutOfMemory) throw;
       trial.failure = error.what();
     }
   }

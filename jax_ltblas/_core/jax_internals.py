@@ -1,11 +1,12 @@
 """The one file that relies on what JAX keeps private. CI tries it on the oldest and newest JAX."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import api_util, core, sharding_impls
+from jax._src import api_util, checkify, core, sharding_impls
 from jax._src.interpreters import batching, mlir, partial_eval
 from jax._src.lax import lax
 from jax.sharding import NamedSharding
@@ -71,11 +72,22 @@ def is_exporting(ctx: mlir.LoweringRuleContext) -> bool:
     return ctx.module_context.lowering_parameters.for_export
 
 
-def traced_permutation(value: Any) -> tuple[int, ...] | None:
-    """The permutation of the transpose that made a traced value, if that can be seen."""
-    while hasattr(type(value), "primal"):
-        value = value.primal
-    equation = getattr(value, "parent", None)
-    if getattr(equation, "primitive", None) is jax.lax.transpose_p:
-        return tuple(equation.params["permutation"])  # type: ignore[union-attr]
-    return None
+def traced_transpose(value: Any) -> tuple[jax.Array, tuple[int, ...]] | None:
+    """The operand and permutation of the transpose that made a value, if it is being staged."""
+    equation: Any = getattr(value, "parent", None)
+    if getattr(equation, "primitive", None) is not jax.lax.transpose_p:
+        return None
+    return equation.in_tracers[0], tuple(equation.params["permutation"])
+
+
+def is_staging() -> bool:
+    """Whether operations are being collected into a program, as under `jit`, and not run."""
+    trace: Any = core.trace_ctx.trace
+    while trace is not None and not isinstance(trace, partial_eval.DynamicJaxprTrace):
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
+def register_nan_check(primitive: Any) -> None:
+    """Makes `checkify.float_checks` look at the primitive's results."""
+    checkify.error_checks[primitive] = functools.partial(checkify.nan_error_check, primitive)

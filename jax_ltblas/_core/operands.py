@@ -24,10 +24,6 @@ def as_operand(operation: str, name: str, value: Any) -> jax.Array:
         raise TypeError(f"{complaint}: {error}") from error
 
 
-def any_traced(*values: Any) -> bool:
-    return any(isinstance(value, jax.core.Tracer) for value in values)
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _jitted(function: Callable[..., jax.Array], static: tuple[Any, ...], *arrays: Any) -> jax.Array:
     return function(*(s if a is None else a for s, a in zip(static, arrays, strict=True)))
@@ -39,7 +35,7 @@ def dispatch(function: Callable[..., jax.Array], *arguments: Any) -> jax.Array:
     An inner `jit` would hide from a traced call that its operand is a transpose. Arguments other
     than arrays must be hashable.
     """
-    if any_traced(*arguments):
+    if any(isinstance(argument, jax.core.Tracer) for argument in arguments):
         return function(*arguments)
     arrays = [x if isinstance(x, jax.Array) else None for x in arguments]
     static = [x if array is None else None for x, array in zip(arguments, arrays, strict=True)]

@@ -49,6 +49,7 @@ def declare_primitive(name: str, plain: Computation, locate: Callable[..., Site]
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+    jax_internals.register_nan_check(primitive)
 
     @primitive.def_abstract_eval
     def _(*avals: Any, options: Options, **params: Any) -> list[Any]:

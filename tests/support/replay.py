@@ -42,7 +42,8 @@ def _replay(call, shape, alpha, beta, *operands):
     a, b = _matrices(a, call.a, call.batch), _matrices(b, call.b, call.batch)
     value = alpha * ((a.mT if call.transpose_a else a) @ (b.mT if call.transpose_b else b))
     if call.has_addend:
-        value = value + beta * _matrices(rest.pop(0), call.d, call.batch)
+        c = _matrices(rest.pop(0), call.d, call.batch)
+        value = value + (beta * c if beta else 0)  # BLAS reads no C when beta is zero
     if call.has_bias:
         layout = (call.d.rows, 1, call.d.rows, call.bias_stride)
         value = value + _matrices(rest.pop(0), layout, call.batch)

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_ltblas._core import jax_internals
 from jax_ltblas._core.errors import naming_operands
-from jax_ltblas._core.operands import any_traced, as_operand, dispatch
+from jax_ltblas._core.operands import as_operand, dispatch
 from jax_ltblas._core.options import Implementation, Options, resolve_options
 from jax_ltblas._ops.matmul.epilogue import as_scale, check_activation, with_epilogue
 from jax_ltblas._ops.matmul.labelling import (
@@ -113,8 +113,7 @@ def gemm(
     a, b = as_operand("gemm", "a", a), as_operand("gemm", "b", b)
     c = None if c is None else as_operand("gemm", "c", c)
     bias = None if bias is None else as_operand("gemm", "bias", bias)
-    traced = any_traced(a, b, c, alpha, beta, bias)
-    alpha, beta = as_scale("alpha", alpha, traced), as_scale("beta", beta, traced)
+    alpha, beta = as_scale("alpha", alpha), as_scale("beta", beta)
     check_activation("gemm", activation)
     transposes = bool(trans_a), bool(trans_b)
     request = _request(precision, preferred_element_type, None)
@@ -169,8 +168,7 @@ def _gemm(
         for name, operand in (("a", a), ("b", b)):
             if operand.ndim < 2:
                 raise ValueError(f"{name} must have at least two axes; for vectors, use matmul")
-        a, b = (x.mT if swap else x for x, swap in zip((a, b), transposes, strict=True))
-        contraction = label_matmul(a, b, request)
+        contraction = label_matmul(a, b, request, *transposes)
     epilogue = with_epilogue("gemm", contraction, Terms(*terms), activation)
     return _multiply(contraction, options, *epilogue)
 
@@ -183,4 +181,5 @@ def _multiply(
         (result,) = plain_product(*operands, product=product)
     else:
         (result,) = bind_product(product, options, *operands)
-    return jax_internals.with_weak_type(result, product.dtype, contraction.result.weak_type)
+    weak = contraction.result.weak_type and all(jax.typeof(term).weak_type for term in terms)
+    return jax_internals.with_weak_type(result, product.dtype, weak)

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jax_ltblas._core.dtypes import F32, F64, I8, is_real_float, scale_dtype
 from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._ops.matmul.arithmetic import arithmetic_of
+from jax_ltblas._ops.matmul.estimates import padding_pays
 from jax_ltblas._ops.matmul.grouping import group_axes
 from jax_ltblas._ops.matmul.padding import aligned, least_padded
-from jax_ltblas._ops.matmul.estimates import padding_pays
 from jax_ltblas._ops.matmul.problem import Problem
 from jax_ltblas._ops.matmul.product import without
 from jax_ltblas._ops.matmul.strategy import Fusion, Strategy

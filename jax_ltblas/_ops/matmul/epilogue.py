@@ -10,10 +10,13 @@ from jax import lax
 
 from jax_ltblas._core.dtypes import keeps_kind, scale_dtype
 from jax_ltblas._core.errors import naming_operands
+from jax_ltblas._core.jax_internals import is_staging
 from jax_ltblas._core.operands import as_operand
 from jax_ltblas._ops.matmul.labelling import Contraction
 from jax_ltblas._ops.matmul.plain import ACTIVATIONS
 from jax_ltblas._ops.matmul.product import Activation, Labels, Product, Terms
+
+_INT32_LIMIT = 2**31
 
 
 def check_activation(operation: str, activation: Any) -> None:
@@ -23,7 +26,7 @@ def check_activation(operation: str, activation: Any) -> None:
         )
 
 
-def as_scale(name: str, scale: Any, traced: bool) -> Any:
+def as_scale(name: str, scale: Any) -> Any:
     """None for one, a Python number for a constant, else a scalar array."""
     if isinstance(scale, np.generic | np.ndarray) and scale.ndim == 0:
         scale = scale.item()
@@ -31,8 +34,9 @@ def as_scale(name: str, scale: Any, traced: bool) -> Any:
         scale = _simplest(scale)
         if scale == 1:
             return None
-        # As a constant, each new value of an eager call would compile a program.
-        if traced or scale == 0:
+        # As a constant, each new value in an eager call would compile a program.
+        overflows = isinstance(scale, int) and abs(scale) >= _INT32_LIMIT
+        if scale == 0 or overflows or is_staging():
             return scale
     scale = as_operand("gemm", name, scale)
     if scale.ndim:
@@ -41,11 +45,11 @@ def as_scale(name: str, scale: Any, traced: bool) -> Any:
 
 
 def _simplest(number: complex) -> complex:
-    """So that 2.0 can scale integers, and an integer beyond 32 bits can scale floats."""
+    """So that 2.0 can scale integers."""
     if number.imag:
         return number
-    real = float(number.real)
-    return int(real) if real.is_integer() and abs(real) < 2**31 else real
+    real = number.real
+    return int(real) if abs(real) < _INT32_LIMIT and real == int(real) else real
 
 
 def with_epilogue(
@@ -62,11 +66,10 @@ def with_epilogue(
     addend_labels = bias_labels = None
     if addend is not None:
         _check_broadcast(operation, "c", addend, shape)
-        addend, beta = _ignoring_zero_beta(addend.astype(product.dtype), beta)
-    if addend is not None:
-        addend, addend_labels = _labelled(addend, shape, product.out)
+    if addend is None or (not isinstance(beta, jax.Array) and beta == 0):
+        addend = beta = None
     else:
-        beta = None
+        addend, addend_labels = _labelled(addend.astype(product.dtype), shape, product.out)
     if bias is not None:
         _check_bias(operation, bias, shape)
         bias, bias_labels = bias.astype(product.dtype), product.out[-1:]
@@ -107,13 +110,6 @@ def _check_bias(operation: str, bias: jax.Array, shape: Sequence[Any]) -> None:
             f"{operation}: bias must have shape {tuple(shape[-1:])}, one element for each column "
             f"of the product, not {bias.shape}"
         )
-
-
-def _ignoring_zero_beta(addend: jax.Array, beta: Any) -> tuple[jax.Array | None, Any]:
-    if isinstance(beta, jax.Array):
-        # Finite elements stay, because they are the derivative with respect to beta.
-        return jnp.where((beta == 0) & ~jnp.isfinite(addend), jnp.zeros_like(addend), addend), beta
-    return (None if beta == 0 else addend), beta
 
 
 def _labelled(term: jax.Array, shape: Sequence[Any], out: Labels) -> tuple[jax.Array, Labels]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_ltblas._core.dtypes import scale_dtype
@@ -39,7 +40,7 @@ def execute(
         buffers.append(_pack(strategy, terms.bias, fused.bias, strategy.bias_order))
     scales = _scales(terms)
     if call.scales_on_device:
-        buffers += [jnp.asarray(scale, scale_dtype(product.dtype)) for scale in scales]
+        buffers += [_on_device(scale, scale_dtype(product.dtype)) for scale in scales]
         scales = (1, 0)
 
     # Overwriting an addend that must survive would make XLA copy it first.
@@ -57,6 +58,11 @@ def execute(
     if not jnp.issubdtype(product.dtype, jnp.inexact):
         value = value.astype(product.dtype)
     return [*apply_epilogue(value, *arrays[fused_count:], product=strategy.unfused), *preactivation]
+
+
+def _on_device(scale: Any, dtype: np.dtype) -> jax.Array:
+    """A traced beta of zero needs no care: BLAS then does not read C."""
+    return scale if isinstance(scale, jax.Array) else jnp.asarray(np.asarray(scale).astype(dtype))
 
 
 def _scales(terms: Terms) -> tuple[Any, Any]:

@@ -31,14 +31,20 @@ class Contraction(NamedTuple):
     result: Any  # the abstract value that JAX's function gives
 
 
-def label_matmul(a: jax.Array, b: jax.Array, request: Request) -> Contraction:
-    result = _result_of(jnp.matmul, a, b, request)
+def label_matmul(
+    a: jax.Array, b: jax.Array, request: Request, trans_a: bool = False, trans_b: bool = False
+) -> Contraction:
+    def matmul(a: jax.Array, b: jax.Array, **keywords: Any) -> jax.Array:
+        return jnp.matmul(a.mT if trans_a else a, b.mT if trans_b else b, **keywords)
+
+    result = _result_of(matmul, a, b, request)
     rank = max(a.ndim - 2, b.ndim - 2, 0)
     m, n, k = (rank,) * (a.ndim > 1), (rank + 1,) * (b.ndim > 1), (rank + 2,)
     a_sizes, b_sizes = (dict(enumerate(x.shape[:-2], rank - len(x.shape[:-2]))) for x in (a, b))
     a, a_batch = _drop_broadcast_axes(a, a_sizes, b_sizes)
     b, b_batch = _drop_broadcast_axes(b, b_sizes, a_sizes)
-    labels = (a_batch + m + k, b_batch + k + n, (*range(rank), *m, *n))
+    a_matrix, b_matrix = k + m if trans_a else m + k, n + k if trans_b else k + n
+    labels = (a_batch + a_matrix, b_batch + b_matrix, (*range(rank), *m, *n))
     return _contraction(a, b, labels, request, result)
 
 

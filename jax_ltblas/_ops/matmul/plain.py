@@ -1,15 +1,20 @@
 """A product in plain JAX: its meaning, and what runs wherever the handlers do not."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
-from jax_ltblas._core.dtypes import scale_dtype
+from jax_ltblas._core.dtypes import F32, I8, I32, scale_dtype
 from jax_ltblas._ops.matmul.product import Activation, Labels, Product, positions
+
+_INT8_INSTRUCTION_DEPTH = 32
 
 
 def _gelu(x: jax.Array) -> jax.Array:
@@ -27,14 +32,20 @@ ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
 def plain_product(
     lhs: jax.Array, rhs: jax.Array, *terms: jax.Array, product: Product
 ) -> list[jax.Array]:
-    value = _contract(lhs, rhs, product.without_epilogue())
-    if product.epilogue_steps and jnp.issubdtype(product.dtype, jnp.integer):
-        # On a GPU, XLA has counted a small int8 product twice when fusing it with its epilogue.
-        value = lax.optimization_barrier(value)
-    return apply_epilogue(value, *terms, product=product)
+    return apply_epilogue(_contract(lhs, rhs, product.without_epilogue()), *terms, product=product)
+
+
+def _is_short_int8(lhs: jax.Array, rhs: jax.Array, product: Product) -> bool:
+    k = math.prod(lhs.shape[axis] for axis in positions(product.contracted, product.lhs))
+    integers = lhs.dtype == rhs.dtype == I8 and jnp.issubdtype(product.dtype, jnp.signedinteger)
+    return integers and isinstance(k, int) and k < _INT8_INSTRUCTION_DEPTH
 
 
 def _contract(lhs: jax.Array, rhs: jax.Array, product: Product) -> jax.Array:
+    if _is_short_int8(lhs, rhs, product):
+        # On an H100, XLA can return twice such a product. Sums this short are exact in f32.
+        sums = _contract(lhs.astype(F32), rhs.astype(F32), product.replace(dtype=F32))
+        return sums.astype(I32).astype(product.dtype)
     contracted, batch = product.contracted, product.batch
     natural_order = batch + product.lhs_free + product.rhs_free
     sharding = product.out_sharding
@@ -57,23 +68,45 @@ def _contract(lhs: jax.Array, rhs: jax.Array, product: Product) -> jax.Array:
 
 def spread(term: Any, labels: Labels | complex, product: Product, like: Any) -> jax.Array:
     """A term, constant or not, broadcast to the shape and cast to the type of `like`."""
-    axes = positions(labels, product.out) if isinstance(labels, tuple) else ()
-    return lax.broadcast_in_dim(
-        jnp.asarray(term).astype(like.dtype), like.shape, axes, out_sharding=product.out_sharding
-    )
+    if isinstance(labels, tuple):
+        axes = positions(labels, product.out)
+    else:
+        term, axes = np.asarray(term), ()
+    sharding = product.out_sharding
+    return lax.broadcast_in_dim(term.astype(like.dtype), like.shape, axes, out_sharding=sharding)
+
+
+@jax.custom_jvp
+def scale_addend(beta: jax.Array, addend: jax.Array) -> jax.Array:
+    """`beta * addend`, which ignores the addend where beta is zero, but has its slope there."""
+    return jnp.where(beta == 0, jnp.zeros_like(addend), beta * addend)
+
+
+@functools.partial(scale_addend.defjvp, symbolic_zeros=True)
+def _scale_addend_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (beta, addend), (beta_dot, addend_dot) = primals, tangents
+    parts = [] if isinstance(beta_dot, SymbolicZero) else [beta_dot * addend]
+    parts += [] if isinstance(addend_dot, SymbolicZero) else [scale_addend(beta, addend_dot)]
+    return scale_addend(beta, addend), sum(parts[1:], parts[0])
+
+
+def addend_term(beta: Any, addend: jax.Array, product: Product, like: Any) -> jax.Array:
+    addend = spread(addend, product.terms.addend, product, like)
+    if beta is None:
+        return addend
+    scale = spread(beta, product.terms.beta, product, like)
+    return scale_addend(scale, addend) if isinstance(product.terms.beta, tuple) else scale * addend
 
 
 def apply_epilogue(value: jax.Array, *arrays: jax.Array, product: Product) -> list[jax.Array]:
     """The results, from the bare product and the terms that are arrays."""
     labels, terms = product.terms, product.terms.filled(arrays)
-    whole = functools.partial(spread, product=product, like=value)
     if terms.alpha is not None:
-        value = whole(terms.alpha, labels.alpha) * value
+        value = spread(terms.alpha, labels.alpha, product, value) * value
     if terms.addend is not None:
-        addend = whole(terms.addend, labels.addend)
-        value += addend if terms.beta is None else whole(terms.beta, labels.beta) * addend
+        value += addend_term(terms.beta, terms.addend, product, value)
     if terms.bias is not None:
-        value += whole(terms.bias, labels.bias)
+        value += spread(terms.bias, labels.bias, product, value)
     value = value.astype(product.dtype)
     if product.activation is None:
         return [value]

@@ -39,17 +39,17 @@ def _transposing_int8_pays(strategy: Strategy) -> bool:
 
 
 def _fusing_gelu_pays(strategy: Strategy) -> bool:
-    fused, (m, n, k) = strategy.fused, strategy.problem.mnk
-    if fused.activation != "gelu" or strategy.arithmetic.input not in (F16, BF16):
-        return False
-    # Kernels that keep the pre-activation are slower, which a long K makes cost more than a pass.
-    return min(m, n, k) >= 128 and not (fused.keeps_preactivation and k > 2048)
+    fused = strategy.fused.activation == "gelu"
+    return fused and strategy.arithmetic.input in (F16, BF16) and min(strategy.problem.mnk) >= 16
 
 
 def _splits_k_unevenly(strategy: Strategy) -> bool:
-    """A small result leaves only K to spread over the card, and XLA pads the operands to do so."""
+    """A small result leaves only K to spread over the card. XLA is fast if K halves many times."""
     problem, arithmetic = strategy.problem, strategy.arithmetic
     k = problem.mnk[2]
+    odd_factor = k // (k & -k)
     tf32 = arithmetic.input == F32 and uses_tf32(problem, arithmetic)
-    small_result = problem.size(problem.product.out) <= 2**16
-    return (tf32 or arithmetic.input in (F16, BF16)) and small_result and k >= 1024 and k % 256 != 0
+    small_result = problem.size(problem.product.out) <= 2**20
+    return (
+        (tf32 or arithmetic.input in (F16, BF16)) and small_result and k >= 1024 and odd_factor > 16
+    )
