@@ -22,7 +22,7 @@ def test_units(test, sources, tmp_path):
 
 
 def test_declarations_match_nvidia_s_headers(tmp_path):
-    for header in ("cublasLt.h", "cuda.h", "crt/host_defines.h"):
+    for header in ("cublasLt.h", "cuda.h", "crt/host_defines.h", "nv/target"):
         nvidia_file("include", header)
     lines = [f'#include "{TESTS}/native/declarations_test.cc"']
     for space in ("driver", "cublaslt"):

@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import pathlib
+import subprocess
 import sys
 
 import jax
@@ -24,7 +25,10 @@ def used_mib():
     gc.collect()
     pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
     device = jax.devices()[0].memory_stats()["bytes_in_use"]
-    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20, device // 2**20
+    # This also counts what the libraries allocate, and so what other processes do.
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    card = sum(map(int, subprocess.check_output(query).split()))
+    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20, device // 2**20, card
 
 
 def run_calls(_, count):
@@ -50,5 +54,5 @@ warm_up = count // 10
 work(0, warm_up)
 before = used_mib()
 work(warm_up, count)
-host, device = (now - then for now, then in zip(used_mib(), before, strict=True))
-print(json.dumps({"host_mib": host, "device_mib": device, **statistics()}))
+host, device, card = (now - then for now, then in zip(used_mib(), before, strict=True))
+print(json.dumps({"host_mib": host, "device_mib": device, "card_mib": card, **statistics()}))

@@ -34,7 +34,8 @@ def nvidia_folders(kind):
     """The `include` or `lib` folders of NVIDIA's wheels, then of a toolkit."""
     wheels = [path for entry in sys.path for path in pathlib.Path(entry).glob(f"nvidia/*/{kind}")]
     toolkit = pathlib.Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), kind)
-    return [folder for folder in (*sorted(wheels), toolkit) if folder.is_dir()]
+    folders = [each for folder in (*sorted(wheels), toolkit) for each in (folder, folder / "cccl")]
+    return [folder for folder in folders if folder.is_dir()]
 
 
 def nvidia_file(kind, pattern):

@@ -22,10 +22,9 @@ def _gelu(x: jax.Array) -> jax.Array:
     return jax.nn.gelu(x.astype(scale_dtype(x.dtype))).astype(x.dtype)
 
 
-# Without the checkpoints, a gradient would save up to five arrays of the result's size.
 ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
-    "relu": jax.checkpoint(jax.nn.relu, prevent_cse=False),
-    "gelu": jax.checkpoint(_gelu, prevent_cse=False),
+    "relu": jax.nn.relu,
+    "gelu": _gelu,
 }
 
 
@@ -110,5 +109,6 @@ def apply_epilogue(value: jax.Array, *arrays: jax.Array, product: Product) -> li
     value = value.astype(product.dtype)
     if product.activation is None:
         return [value]
-    activated = ACTIVATIONS[product.activation](value)
+    # Without the checkpoint, a gradient would save up to five arrays of the result's size.
+    activated = jax.checkpoint(ACTIVATIONS[product.activation], prevent_cse=False)(value)
     return [activated, value] if product.keeps_preactivation else [activated]
