@@ -70,6 +70,7 @@ def test_bad_arguments(arguments, message, capsys):
         b"m,n,k,trans_a,trans_b\n1,2,3,0,1\n",
         b"\xef\xbb\xbfM;N;K;Trans_B\r\n\r\n1;2;3;TRUE\r\n;;;\r\n",
         b'Gr\xf6\xdfen\nnote, k, n, m, trans_b\n"a, b", 3, 2, 1, 1',
+        b"M,N,K,Trans B\n1.0,2e0,0.3E+1,1\n",
         "m\tn\tk\ttrans_b\n1\t2\t3\t1\n".encode("utf-16"),
     ],
 )
@@ -86,6 +87,7 @@ def test_shapes_files_as_people_save_them(data, tmp_path):
         ("m,n,k\n1,2,3\n1,2\n", "line 3: the row ends before its k"),
         ("m,n,k\n1,024,2,3\n", "line 2: more cells"),
         ("m,n,k\n1,0,3\n", "line 2: n must be a positive integer, not '0'"),
+        ("m,n,k\n1.000,2,3\n", "line 2: m must be a positive integer"),
         ("m,n,k,trans_a\n1,2,3,2\n", "line 2: trans_a must be 0 or 1"),
     ],
 )

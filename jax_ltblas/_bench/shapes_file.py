@@ -4,12 +4,23 @@ import codecs
 import csv
 import io
 import pathlib
+import re
 from collections.abc import Iterator
 
 from jax_ltblas._bench.matmul_rows import Shape
 
 _SIZES, _FLAGS = ("m", "n", "k"), ("trans_a", "trans_b")
-_FLAG_WORDS = {"": False, "0": False, "false": False, "1": True, "true": True}
+# 1.000 is left out, since its point may separate thousands.
+_WHOLE = re.compile(r"\d+(\.0|(\.\d+)?e\+?\d+)?")
+_FLAG_WORDS = {
+    "": False,
+    "0": False,
+    "0.0": False,
+    "false": False,
+    "1": True,
+    "1.0": True,
+    "true": True,
+}
 
 
 def read_shapes(path: pathlib.Path) -> list[Shape]:
@@ -47,15 +58,19 @@ def _rows(path: pathlib.Path, text: str, delimiter: str) -> Iterator[tuple[int, 
 def _parse(header: list[str], cells: list[str], place: str) -> Shape:
     if any(cells[len(header) :]):
         raise ValueError(f"{place}: more cells than the header has columns")
+    # "Trans A" and "transA" name the column trans_a too.
+    header = [re.sub(r"^trans[\W_]*", "trans_", name) for name in header]
     named = dict(zip(header, cells, strict=False))
     for name in _SIZES + _FLAGS:
         if name in header and name not in named:
             raise ValueError(f"{place}: the row ends before its {name}")
     for name in _SIZES:
-        if not (named[name].isdecimal() and int(named[name]) > 0):
+        if not (
+            _WHOLE.fullmatch(named[name]) and float(named[name]).is_integer() and float(named[name])
+        ):
             raise ValueError(f"{place}: {name} must be a positive integer, not {named[name]!r}")
     for name in _FLAGS:
         if named.setdefault(name, "") not in _FLAG_WORDS:
             raise ValueError(f"{place}: {name} must be 0 or 1, not {named[name]!r}")
-    m, n, k = (int(named[name]) for name in _SIZES)
+    m, n, k = (int(float(named[name])) for name in _SIZES)
     return Shape(m, n, k, _FLAG_WORDS[named["trans_a"]], _FLAG_WORDS[named["trans_b"]])

@@ -35,8 +35,12 @@ def dispatch(function: Callable[..., jax.Array], *arguments: Any) -> jax.Array:
     An inner `jit` would hide from a traced call that its operand is a transpose. Arguments other
     than arrays must be hashable.
     """
-    if any(isinstance(argument, jax.core.Tracer) for argument in arguments):
-        return function(*arguments)
-    arrays = [x if isinstance(x, jax.Array) else None for x in arguments]
-    static = [x if array is None else None for x, array in zip(arguments, arrays, strict=True)]
+    static: list[Any] = []
+    arrays: list[jax.Array | None] = []
+    for argument in arguments:
+        if isinstance(argument, jax.core.Tracer):
+            return function(*arguments)
+        is_array = isinstance(argument, jax.Array)
+        static.append(None if is_array else argument)
+        arrays.append(argument if is_array else None)
     return _jitted(function, tuple(static), *arrays)

@@ -1,6 +1,7 @@
 """Options: from the argument, else the context, else the environment, else the default."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -67,11 +68,21 @@ def options(
 
 
 def resolve_options(implementation: Implementation | None) -> Options:
-    values = dict(_overrides.value)
     if implementation is not None:
-        values["implementation"] = _checked("implementation", implementation, "implementation")
-    for name, variable in _VARIABLES.items():
-        if name not in values and (text := os.environ.get(variable, "").strip().lower()):
-            value = _FLAG_WORDS.get(text, text) if name == "deterministic" else text
+        _checked("implementation", implementation, "implementation")
+    return _resolve(implementation, _overrides.value, *map(os.environ.get, _VARIABLES.values()))
+
+
+# Cached because every eager call comes here.
+@functools.cache
+def _resolve(
+    implementation: Implementation | None, overrides: tuple[Any, ...], *texts: str | None
+) -> Options:
+    values = dict(overrides)
+    if implementation is not None:
+        values["implementation"] = implementation
+    for (name, variable), text in zip(_VARIABLES.items(), texts, strict=True):
+        if name not in values and (word := (text or "").strip().lower()):
+            value = _FLAG_WORDS.get(word, word) if name == "deterministic" else word
             values[name] = _checked(name, value, variable)
     return Options(**values)
