@@ -19,7 +19,7 @@ def scale_dtype(dtype: np.dtype) -> np.dtype:
 
 
 def _kind(dtype: np.dtype) -> int:
-    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    kinds: tuple[type, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
     return next((i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind)), len(kinds))
 
 
