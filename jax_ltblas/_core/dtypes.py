@@ -1,5 +1,7 @@
 """Element types."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -19,7 +21,7 @@ def scale_dtype(dtype: np.dtype) -> np.dtype:
 
 
 def _kind(dtype: np.dtype) -> int:
-    kinds: tuple[type, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    kinds: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
     return next((i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind)), len(kinds))
 
 
