@@ -3,6 +3,8 @@
 A tie goes to XLA, which can fuse a product with its neighbours.
 """
 
+import math
+
 from jax_ltblas._core.dtypes import BF16, F16, F32, I8
 from jax_ltblas._ops.matmul.arithmetic import uses_tf32
 from jax_ltblas._ops.matmul.estimates import speedup_on_odd_operands
@@ -15,7 +17,10 @@ _MARGIN = 1.1
 
 def why_library_wins(strategy: Strategy) -> str | None:
     """None where XLA is as fast."""
-    if not is_aligned(strategy):
+    problem = strategy.problem
+    # XLA converts an operand as it reads it, where the library needs a copy.
+    converts = not problem.lhs_dtype == problem.rhs_dtype == strategy.arithmetic.input
+    if converts or not is_aligned(strategy):
         return None
     if (speedup_on_odd_operands(strategy) or 0) > _MARGIN:
         return "XLA is slow on operands of odd length"
@@ -39,17 +44,18 @@ def _transposing_int8_pays(strategy: Strategy) -> bool:
 
 
 def _fusing_gelu_pays(strategy: Strategy) -> bool:
-    fused = strategy.fused.activation == "gelu"
-    return fused and strategy.arithmetic.input in (F16, BF16) and min(strategy.problem.mnk) >= 16
+    m, n, k = strategy.problem.mnk
+    fused = strategy.fused.activation == "gelu" and strategy.arithmetic.input in (F16, BF16)
+    # With few rows, the pass saved is less than XLA gains by slicing or converting a weight as it
+    # reads it.
+    return fused and min(m, n, k) >= 16 and 4 * m >= k
 
 
 def _splits_k_unevenly(strategy: Strategy) -> bool:
     """A small result leaves only K to spread over the card. XLA is fast if K halves many times."""
     problem, arithmetic = strategy.problem, strategy.arithmetic
-    k = problem.mnk[2]
-    odd_factor = k // (k & -k)
+    m, n, k = problem.mnk
     tf32 = arithmetic.input == F32 and uses_tf32(problem, arithmetic)
-    small_result = problem.size(problem.product.out) <= 2**20
-    return (
-        (tf32 or arithmetic.input in (F16, BF16)) and small_result and k >= 1024 and odd_factor > 16
-    )
+    tiles = problem.size(problem.product.batch) * math.ceil(m / 128) * math.ceil(n / 128)
+    uneven = (k >= 1024 and k % 64 != 0) or (k >= 32768 and k % 8192 != 0)
+    return (tf32 or arithmetic.input in (F16, BF16)) and tiles <= 64 and uneven
