@@ -27,7 +27,7 @@ def _pool() -> jax.Array:
 
 
 def _draw(operand: Operand, pool: jax.Array, start: jax.Array) -> jax.Array:
-    """Reading a pool compiles many times faster than `jax.random` does for each new shape."""
+    """Reads a pool, so that no random generator has to compile for each new shape."""
     if jnp.issubdtype(operand.dtype, jnp.complexfloating):
         real = operand._replace(dtype=np.finfo(operand.dtype).dtype)
         return jax.lax.complex(_draw(real, pool, start), _draw(real, pool, start + 1))

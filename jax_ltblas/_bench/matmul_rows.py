@@ -106,7 +106,7 @@ def linear_row(kind_name: str, m: int, n: int, k: int, activation: Activation) -
         2 * m * n * k,
         lambda x, w, bias: activate(jnp.matmul(x, w, precision=kind.precision) + bias),
         functools.partial(linear, activation=activation, precision=kind.precision),
-        # PyTorch's fused call, which is faster than its documented ones.
+        # PyTorch's only eager call that fuses both the bias and the activation.
         lambda torch, x, w, bias: torch._addmm_activation(
             bias, x, w, use_gelu=activation == "gelu"
         ),
