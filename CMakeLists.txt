@@ -21,11 +21,15 @@ nanobind_add_module(_jax_ltblas NOMINSIZE
   ffi/module.cc
   ffi/handlers/matmul.cc
   ffi/handlers/matmul_search.cc
+  ffi/plans/matmul_configuration.cc
   ffi/plans/matmul_descriptors.cc
+  ffi/plans/matmul_explorer.cc
   ffi/plans/matmul_plan.cc
   ffi/plans/matmul_problem.cc
   ffi/plans/matmul_search.cc
+  ffi/plans/matmul_stopwatch.cc
   ffi/plans/random_fill.cc
+  ffi/plans/stream_timer.cc
   ffi/vendor/cublaslt.cc
   ffi/vendor/driver.cc
   ffi/vendor/library.cc)

@@ -13,6 +13,8 @@ pytest.register_assert_rewrite("support")
 
 from jax_ltblas._runtime.gpu import local_gpu  # noqa: E402
 
+from support.doubling import doubling  # noqa: E402
+
 jax.config.update("jax_num_cpu_devices", 4)
 
 settings.register_profile(
@@ -44,9 +46,23 @@ def pytest_runtest_makereport(item):
     return report
 
 
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """The path of the cache's table, which every test has to itself."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("JAX_LTBLAS_CACHE_DIR", str(folder))
+    return folder / "tuning.json"
+
+
 @pytest.fixture
 def x64():
     # Global, because the replay's callbacks run on other threads.
     jax.config.update("jax_enable_x64", True)
     yield
     jax.config.update("jax_enable_x64", False)
+
+
+@pytest.fixture
+def world():
+    with doubling() as world:
+        yield world

@@ -8,7 +8,7 @@ from jax_ltblas._bench import matmul_rows
 from jax_ltblas._bench.matmul_rows import Shape
 from jax_ltblas._bench.measure import measure
 from jax_ltblas._bench.shapes_file import read_shapes
-from jax_ltblas._bench.timing import covered_length
+from jax_ltblas._choice.timing import covered_length
 from jax_ltblas._cli.main import main
 
 from support.processes import run
@@ -41,7 +41,7 @@ def test_bench_on_a_shapes_file(platform, tmp_path):
 
 def test_a_wrong_result_gets_no_time(monkeypatch):
     monkeypatch.setattr("jax_ltblas._bench.ceilings.floor_seconds", lambda *_: 1e-9)
-    monkeypatch.setattr("jax_ltblas._bench.timing._WALL_CLOCK_FLOOR_SECONDS", 0)
+    monkeypatch.setattr("jax_ltblas._bench.timing.WALL_CLOCK_FLOOR_SECONDS", 0)
     row = matmul_rows.gradient_row("f32", Shape(8, 8, 8))
     assert not measure(row, None).cells["default"].wrong
     swapped = dataclasses.replace(row, ours=lambda a, b, cotangent: row.ours(b, a, cotangent))

@@ -48,6 +48,13 @@ def test_says_what_runs_and_why():
     assert "int32" in refused.reason
 
 
+def test_a_report_is_data_and_html():
+    with replaying():
+        report = lt.explain(lt.matmul, shaped(8, 8), shaped(8, 8), kwargs={"implementation": "xla"})
+    assert report.as_dicts() == [vars(report[0])]
+    assert "implementation=&quot;xla&quot; was asked for" in report._repr_html_()
+
+
 def test_a_function_with_no_operation_of_ours():
     report = lt.explain(jnp.matmul, shaped(4, 4), shaped(4, 4))
     assert not report

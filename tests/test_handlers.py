@@ -13,10 +13,15 @@ import pytest
 
 import jax_ltblas as lt
 from jax_ltblas._ops.matmul import search
-from jax_ltblas._ops.matmul.call import Algorithm, MatmulCall, MatrixLayout, call_library
+from jax_ltblas._ops.matmul.call import (
+    Algorithm,
+    Configuration,
+    MatmulCall,
+    MatrixLayout,
+    call_library,
+)
 from jax_ltblas._runtime.extension import statistics
-from jax_ltblas._runtime.gpu import cuda_major_version, local_gpu
-from jax_ltblas._runtime.libraries import load_cublaslt
+from jax_ltblas._runtime.gpu import local_gpu
 
 from support.numbers import assert_close, normal, small_integers, wide
 from support.processes import TESTS, run, run_python
@@ -62,7 +67,7 @@ def test_one_search_and_one_plan_serve_every_program():
     with running("ffi"):
         first = counted(lambda: lt.matmul(a, b))
         second = counted(lambda: jax.jit(lambda a, b: lt.matmul(a, b))(a, b))
-        assert "the fastest of" in lt.explain(lt.matmul, a, b)[0].reason
+        assert "searched (ffi" in lt.explain(lt.matmul, a, b)[0].reason
     assert (first["searches"], first["plans_built"], first["algorithms_refused"]) == (1, 1, 0)
     assert (second["searches"], second["plans_built"], second["launches"]) == (0, 0, 1)
 
@@ -75,7 +80,7 @@ def test_searching_can_be_turned_off(option):
 
 
 def test_a_full_device_skips_the_search(monkeypatch):
-    monkeypatch.setattr(search, "free_bytes", lambda gpu: 2**20)
+    monkeypatch.setattr(search, "has_room", lambda gpu, operand_bytes: False)
     a = small_integers((88, 88), "float16")
     with running("ffi"):
         assert "for want of memory" in lt.explain(lt.matmul, a, a)[0].reason
@@ -92,13 +97,11 @@ def test_a_cached_plan_reads_each_call_s_own_bias():
 
 @pytest.mark.parametrize("stale", ["another version", "nonsense"])
 def test_an_algorithm_that_does_not_hold_is_replaced(stale):
-    gpu = local_gpu()
-    version = load_cublaslt(cuda_major_version(gpu)).version
-    good = search.find_algorithm(CALL, gpu, version, timed=True).algorithm
+    good = search.find_algorithm(CALL, local_gpu(), timed=True).algorithm
     if stale == "nonsense":
-        bad = good._replace(serialised=f"{9999:016x}" + "0" * 112)
+        bad = good._replace(configuration=Configuration(9999))
     else:
-        bad = good._replace(library_version=version - 1)
+        bad = good._replace(library_version=good.library_version - 1)
     a = small_integers((32, 32))
     counts = counted(lambda: assert_close(launch(CALL, bad, a, a), a @ a, 0))
     assert counts["algorithms_refused"] == 1

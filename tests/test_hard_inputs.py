@@ -1,13 +1,15 @@
 """Inputs that have broken other libraries."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jax_ltblas as lt
-from jax_ltblas._ops.matmul import lowering, search
-from jax_ltblas._ops.matmul.call import Algorithm
+from jax_ltblas._ops.matmul import search, task
+from jax_ltblas._ops.matmul.call import Configuration
 
 from support.numbers import assert_close, small_integers, wide
 from support.ways import every_way, running
@@ -132,13 +134,18 @@ def test_no_algorithm_reads_the_addend_when_a_traced_beta_is_zero(dtype, m, n, k
     a, b, bias = (small_integers(shape, dtype) for shape in ((m, k), (k, n), (n,)))
     c, tried = np.full((m, n), np.nan, dtype), []
 
-    def next_algorithm(call, gpu, version, timed):
-        trials = search._trials(call, gpu, timed=False)
+    @functools.cache
+    def offered(call, gpu):
+        trials = search.time_algorithms(call, gpu, race_seconds=0.1)
+        return [trial for trial in trials if not trial.failure]
+
+    def next_algorithm(call, gpu, timed):
+        trials = offered(call, gpu)
         tried.append(len(tried) + 1 >= len(trials))
         trial = trials[len(tried) - 1]
-        return search.Finding(Algorithm(trial.algorithm, version, trial.workspace_bytes), "")
+        return search.check_algorithm(call, gpu, Configuration.from_text(trial.configuration))
 
-    monkeypatch.setattr(lowering, "find_algorithm", next_algorithm)
+    monkeypatch.setattr(task, "find_algorithm", next_algorithm)
     for extra, added in (({}, 0), ({"bias": bias}, wide(bias))):
         tried.clear()
         while not any(tried):

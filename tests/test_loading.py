@@ -8,7 +8,8 @@ import jax
 import pytest
 
 import jax_ltblas as lt
-from jax_ltblas._ops.matmul import lowering
+from jax_ltblas._choice import lookup
+from jax_ltblas._ops.matmul import task
 from jax_ltblas._runtime import extension
 
 from support.processes import nvidia_file, run, run_python
@@ -70,10 +71,12 @@ def test_without_the_library_the_default_takes_xla_and_ffi_raises(monkeypatch):
         raise lt.UnsupportedError("cuBLASLt is unavailable")
 
     card = types.SimpleNamespace(
-        compute_capability="9.0", client=types.SimpleNamespace(platform_version="cuda 13000")
+        device_kind="a card",
+        compute_capability="9.0",
+        client=types.SimpleNamespace(platform_version="cuda 13000"),
     )
-    monkeypatch.setattr(lowering, "local_gpu", lambda: card)
-    monkeypatch.setattr(lowering, "load_cublaslt", unavailable)
+    monkeypatch.setattr(lookup, "local_gpu", lambda: card)
+    monkeypatch.setattr(task, "load_cublaslt", unavailable)
 
     def lower(implementation):
         traced = jax.jit(lambda a, b: lt.matmul(a, b, implementation=implementation)).trace(
@@ -141,7 +144,7 @@ def test_another_copy_on_the_library_path(tmp_path, monkeypatch):
 @pytest.mark.parametrize("order", ["before", "after"])
 def test_beside_pytorch(order):
     # Not marked as a GPU test, because --require-gpu does not ask for PyTorch.
-    if lowering.local_gpu() is None or not importlib.util.find_spec("torch"):
+    if lookup.local_gpu() is None or not importlib.util.find_spec("torch"):
         pytest.skip("needs a GPU and PyTorch")
     torch = "import torch; t = torch.ones(64, 64, device='cuda'); assert (t @ t == 64).all()\n"
     again = "assert (lt.matmul(ones[:7], ones, implementation='ffi') == 128).all()"

@@ -12,6 +12,7 @@ from support.processes import FFI, TESTS, compile_cpp, nvidia_file, nvidia_folde
     [
         ("base", []),
         ("library", ["vendor/library.cc"]),
+        ("matmul_configuration", ["plans/matmul_configuration.cc"]),
         ("matmul_problem", ["plans/matmul_problem.cc"]),
     ],
 )

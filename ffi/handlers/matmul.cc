@@ -1,5 +1,6 @@
 // ltblas_matmul: (A, B, [C], [bias], [alpha, beta]) -> (D, [pre-activation], workspace).
 
+#include "handlers/attributes.h"
 #include "handlers/buffers.h"
 #include "handlers/guard.h"
 #include "handlers/matmul_attributes.h"
@@ -36,13 +37,14 @@ MatmulBuffers ReadBuffers(const MatmulProblem& problem, BufferReader reader) {
   return buffers;
 }
 
-HostScale ReadScale(const ffi::Dictionary& attributes, std::string_view name, ElementType type) {
-  const auto parts = ReadAttribute<ffi::Dictionary>(attributes, name);
-  return {{ReadAttribute<double>(parts, "real"), ReadAttribute<double>(parts, "imag")}, type};
+HostScale ReadScale(const XlaAttributes& attributes, std::string_view name, ElementType type) {
+  const auto parts = attributes.Nested(name);
+  return {{parts.Read<double>("real"), parts.Read<double>("imag")}, type};
 }
 
 ffi::Error Matmul(driver::CUstream stream, int32_t device, ffi::RemainingArgs operands,
-                  ffi::RemainingRets results, ffi::Dictionary attributes) {
+                  ffi::RemainingRets results, ffi::Dictionary dictionary) {
+  const XlaAttributes attributes(dictionary);
   const auto read_problem = [&] { return ReadMatmulProblem(attributes); };
   return Guard("ltblas_matmul", read_problem, [&](const MatmulProblem& problem) {
     MatmulBuffers buffers = ReadBuffers(problem, BufferReader(operands, results));
@@ -52,8 +54,8 @@ ffi::Error Matmul(driver::CUstream stream, int32_t device, ffi::RemainingArgs op
       buffers.alpha = alpha.data();
       buffers.beta = beta.data();
     }
-    const ChosenAlgorithm chosen{ReadAttribute<std::string_view>(attributes, "algorithm"),
-                                 ReadAttribute<int64_t>(attributes, "library_version")};
+    const ChosenAlgorithm chosen{attributes.Read<std::string_view>("algorithm"),
+                                 attributes.Read<int64_t>("library_version")};
     LaunchMatmul(device, problem, chosen, buffers, stream);
   });
 }

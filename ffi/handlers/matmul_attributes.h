@@ -3,24 +3,24 @@
 #include <cstdint>
 #include <string_view>
 
-#include "handlers/attributes.h"
 #include "plans/matmul_problem.h"
 
 namespace ltblas {
 
-// The reader of what `MatmulCall.attributes` writes in Python.
-inline MatmulProblem ReadMatmulProblem(const xla::ffi::Dictionary& attributes) {
-  const auto flag = [&](std::string_view name) { return ReadAttribute<bool>(attributes, name); };
+// The reader of what `MatmulCall.attributes` writes, be it in a custom call or a Python dict.
+template <typename Attributes>
+MatmulProblem ReadMatmulProblem(const Attributes& attributes) {
+  const auto flag = [&](std::string_view name) { return attributes.template Read<bool>(name); };
   const auto text = [&](std::string_view name) {
-    return ReadAttribute<std::string_view>(attributes, name);
+    return attributes.template Read<std::string_view>(name);
   };
   const auto layout = [&](std::string_view name) {
-    const auto fields = ReadAttribute<xla::ffi::Dictionary>(attributes, name);
+    const auto fields = attributes.Nested(name);
     return MatrixLayout{
-        .rows = ReadAttribute<int64_t>(fields, "rows"),
-        .columns = ReadAttribute<int64_t>(fields, "columns"),
-        .leading = ReadAttribute<int64_t>(fields, "leading"),
-        .batch_stride = ReadAttribute<int64_t>(fields, "batch_stride"),
+        .rows = fields.template Read<int64_t>("rows"),
+        .columns = fields.template Read<int64_t>("columns"),
+        .leading = fields.template Read<int64_t>("leading"),
+        .batch_stride = fields.template Read<int64_t>("batch_stride"),
     };
   };
   return {
@@ -29,13 +29,13 @@ inline MatmulProblem ReadMatmulProblem(const xla::ffi::Dictionary& attributes) {
       .d = layout("d"),
       .transpose_a = flag("transpose_a"),
       .transpose_b = flag("transpose_b"),
-      .batch = ReadAttribute<int64_t>(attributes, "batch"),
+      .batch = attributes.template Read<int64_t>("batch"),
       .input_type = ParseElementType(text("input_type")),
       .output_type = ParseElementType(text("output_type")),
       .tf32 = flag("tf32"),
       .has_addend = flag("has_addend"),
       .has_bias = flag("has_bias"),
-      .bias_stride = ReadAttribute<int64_t>(attributes, "bias_stride"),
+      .bias_stride = attributes.template Read<int64_t>("bias_stride"),
       .activation = ParseActivation(text("activation")),
       .keeps_preactivation = flag("keeps_preactivation"),
       .scales_on_device = flag("scales_on_device"),

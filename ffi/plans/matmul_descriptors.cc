@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdint>
+#include <utility>
 
 #include "base/arithmetic.h"
 
@@ -12,6 +14,7 @@ namespace {
 using namespace cublaslt;
 
 constexpr int kMaxSuggestions = 16;
+constexpr int kMaxAlgorithmIds = 256;
 
 // No capability tells what an epilogue needs; this is the widest access that kernels make.
 constexpr uint32_t kVectorBytes = 16;
@@ -31,11 +34,46 @@ void Set(const OwnedPreference& wishes, cublasLtMatmulPreferenceAttributes_t nam
   Call(Get().cublasLtMatmulPreferenceSetAttribute, wishes.get(), name, &value, sizeof value);
 }
 
-uint32_t Capability(const cublasLtMatmulAlgo_t& algorithm, cublasLtMatmulAlgoCapAttributes_t name) {
-  uint32_t value = 0;
+template <typename Value = uint32_t>
+Value Capability(const cublasLtMatmulAlgo_t& algorithm, cublasLtMatmulAlgoCapAttributes_t name) {
+  Value value = 0;
   size_t written = 0;
   Call(Get().cublasLtMatmulAlgoCapGetAttribute, &algorithm, name, &value, sizeof value, &written);
   return value;
+}
+
+// An algorithm that lists nothing takes the id 0, "undefined".
+std::vector<uint32_t> CapabilityList(const cublasLtMatmulAlgo_t& algorithm,
+                                     cublasLtMatmulAlgoCapAttributes_t name) {
+  size_t bytes = 0;
+  Call(Get().cublasLtMatmulAlgoCapGetAttribute, &algorithm, name, nullptr, size_t{0}, &bytes);
+  if (bytes == 0) return {0};
+  std::vector<uint32_t> ids(bytes / sizeof(uint32_t));
+  Call(Get().cublasLtMatmulAlgoCapGetAttribute, &algorithm, name, ids.data(), bytes, &bytes);
+  return ids;
+}
+
+// The last two attributes have 16 bits, which on these little-endian hosts come first.
+size_t BytesOf(cublasLtMatmulAlgoConfigAttributes_t name) {
+  static_assert(std::endian::native == std::endian::little);
+  return name >= CUBLASLT_ALGO_CONFIG_INNER_SHAPE_ID ? sizeof(uint16_t) : sizeof(int32_t);
+}
+
+MatmulConfiguration ConfigurationOf(const cublasLtMatmulAlgo_t& algorithm) {
+  MatmulConfiguration configuration{};
+  for (size_t i = 0; i < configuration.size(); ++i) {
+    const auto name = static_cast<cublasLtMatmulAlgoConfigAttributes_t>(i);
+    size_t written = 0;
+    Call(Get().cublasLtMatmulAlgoConfigGetAttribute, &algorithm, name, &configuration[i],
+         BytesOf(name), &written);
+  }
+  return configuration;
+}
+
+// The other split-K schemes hold partial sums in the output's type.
+uint32_t AccurateReductionSchemes(const MatmulProblem& problem) {
+  const bool narrow_output = problem.output_type != problem.scale_type();
+  return narrow_output ? CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE : CUBLASLT_REDUCTION_SCHEME_MASK;
 }
 
 OwnedLayout MakeLayout(const MatrixLayout& matrix, ElementType type, int64_t batch) {
@@ -109,10 +147,7 @@ OwnedPreference MakePreference(const MatmulProblem& problem, const MatmulAlignme
   Set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment.b);
   Set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment.c);
   Set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment.d);
-  // The other split-K schemes hold partial sums in the output's type.
-  const bool narrow_output = problem.output_type != problem.scale_type();
-  Set(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-      narrow_output ? CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE : CUBLASLT_REDUCTION_SCHEME_MASK);
+  Set(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, AccurateReductionSchemes(problem));
   return preference;
 }
 
@@ -142,7 +177,8 @@ std::vector<MatmulAlgorithm> MatmulDescriptors::Suggest(size_t workspace_bytes) 
   std::vector<MatmulAlgorithm> algorithms;
   for (int i = 0; i < count; ++i) {
     if (results[i].state == CUBLAS_STATUS_SUCCESS && CanWriteBesideAddend(results[i].algo)) {
-      algorithms.push_back({results[i].algo, results[i].workspaceSize});
+      algorithms.push_back({ConfigurationOf(results[i].algo), "", results[i].algo,
+                            results[i].workspaceSize, results[i].wavesCount});
     }
   }
   if (algorithms.empty()) {
@@ -151,21 +187,42 @@ std::vector<MatmulAlgorithm> MatmulDescriptors::Suggest(size_t workspace_bytes) 
   return algorithms;
 }
 
-bool MatmulDescriptors::Accepts(const cublasLtMatmulAlgo_t& algorithm,
-                                size_t workspace_bytes) const {
-  cublasLtMatmulHeuristicResult_t needs{};
-  const cublasStatus_t verdict = Get().cublasLtMatmulAlgoCheck(
-      handle_, operation_.get(), a_.get(), b_.get(), d_.get(), d_.get(), &algorithm, &needs);
-  if (verdict != CUBLAS_STATUS_SUCCESS || needs.workspaceSize > workspace_bytes) return false;
-  // That check ignores addresses, and the algorithm was found on well-aligned ones.
-  const MatmulAlignment searched = MatmulAlignment::Of(problem_, MatmulBuffers{});
-  return alignment_.a >= Capability(algorithm, CUBLASLT_ALGO_CAP_MIN_ALIGNMENT_A_BYTES) &&
-         alignment_.b >= Capability(algorithm, CUBLASLT_ALGO_CAP_MIN_ALIGNMENT_B_BYTES) &&
-         alignment_.c >= Capability(algorithm, CUBLASLT_ALGO_CAP_MIN_ALIGNMENT_C_BYTES) &&
-         alignment_.d >= Capability(algorithm, CUBLASLT_ALGO_CAP_MIN_ALIGNMENT_D_BYTES) &&
-         alignment_.bias >= std::min(searched.bias, kVectorBytes) &&
-         alignment_.preactivation >= std::min(searched.preactivation, kVectorBytes) &&
-         CanWriteBesideAddend(algorithm);
+MatmulAlgorithm MatmulDescriptors::Build(const MatmulConfiguration& configuration,
+                                         size_t workspace_bytes) const {
+  MatmulAlgorithm algorithm{configuration};
+  algorithm.refusal = Complete(algorithm, workspace_bytes);
+  return algorithm;
+}
+
+std::vector<int> MatmulDescriptors::AlgorithmIds() const {
+  const cudaDataType_t in = TraitsOf(problem_.input_type).cuda_type;
+  const cudaDataType_t out = TraitsOf(problem_.output_type).cuda_type;
+  std::vector<int> ids(kMaxAlgorithmIds);
+  int count = 0;
+  Call(Get().cublasLtMatmulAlgoGetIds, handle_, ComputeType(problem_),
+       TraitsOf(problem_.scale_type()).cuda_type, in, in, out, out, kMaxAlgorithmIds, ids.data(),
+       &count);
+  ids.resize(count);
+  return ids;
+}
+
+MatmulCapabilities MatmulDescriptors::CapabilitiesOf(int id) const try {
+  cublasLtMatmulAlgo_t algorithm{};
+  Check(Initialise(id, algorithm), "cublasLtMatmulAlgoInit");
+  const bool splits = Capability(algorithm, CUBLASLT_ALGO_CAP_SPLITK_SUPPORT) != 0;
+  const uint32_t schemes = Capability(algorithm, CUBLASLT_ALGO_CAP_REDUCTION_SCHEME_MASK);
+  const auto flags = Capability<uint64_t>(algorithm, CUBLASLT_ALGO_CAP_NUMERICAL_IMPL_FLAGS);
+  return {
+      .tiles = CapabilityList(algorithm, CUBLASLT_ALGO_CAP_TILE_IDS),
+      .stages = CapabilityList(algorithm, CUBLASLT_ALGO_CAP_STAGES_IDS),
+      .max_custom_option = Capability(algorithm, CUBLASLT_ALGO_CAP_CUSTOM_OPTION_MAX),
+      .reduction_schemes = splits ? schemes & AccurateReductionSchemes(problem_) : 0,
+      .swizzles = Capability(algorithm, CUBLASLT_ALGO_CAP_CTA_SWIZZLING_SUPPORT) == 1,
+      .uses_tensor_cores = (flags & kTensorOperationFlags) != 0,
+  };
+} catch (const Error& error) {
+  if (error.kind() != ErrorKind::kUnsupported) throw;
+  return {};
 }
 
 void MatmulDescriptors::Launch(const cublasLtMatmulAlgo_t& algorithm, const MatmulBuffers& buffers,
@@ -175,6 +232,57 @@ void MatmulDescriptors::Launch(const cublasLtMatmulAlgo_t& algorithm, const Matm
   Call(Get().cublasLtMatmul, handle_, operation_.get(), buffers.alpha, buffers.a, a_.get(),
        buffers.b, b_.get(), buffers.beta, c, d_.get(), buffers.d, d_.get(), &algorithm,
        buffers.workspace, buffers.workspace_bytes, stream);
+}
+
+cublasStatus_t MatmulDescriptors::Initialise(int id, cublasLtMatmulAlgo_t& algorithm) const {
+  const cudaDataType_t in = TraitsOf(problem_.input_type).cuda_type;
+  const cudaDataType_t out = TraitsOf(problem_.output_type).cuda_type;
+  return Get().cublasLtMatmulAlgoInit(handle_, ComputeType(problem_),
+                                      TraitsOf(problem_.scale_type()).cuda_type, in, in, out, out,
+                                      id, &algorithm);
+}
+
+std::string MatmulDescriptors::Complete(MatmulAlgorithm& algorithm, size_t workspace_bytes) const {
+  const MatmulConfiguration& values = algorithm.configuration;
+  if (auto status = Initialise(values[CUBLASLT_ALGO_CONFIG_ID], algorithm.handle)) {
+    return Describe(status, "cublasLtMatmulAlgoInit");
+  }
+  if (values[CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME] & ~AccurateReductionSchemes(problem_)) {
+    return "its reduction scheme is unknown, or keeps partial sums in 16 bits";
+  }
+  for (size_t i = CUBLASLT_ALGO_CONFIG_ID + 1; i < values.size(); ++i) {
+    const auto name = static_cast<cublasLtMatmulAlgoConfigAttributes_t>(i);
+    if (BytesOf(name) == sizeof(uint16_t) && !std::in_range<uint16_t>(values[i])) {
+      return "its inner or cluster shape is beyond 16 bits";
+    }
+    if (auto status = Get().cublasLtMatmulAlgoConfigSetAttribute(&algorithm.handle, name,
+                                                                 &values[i], BytesOf(name))) {
+      return Describe(status, "cublasLtMatmulAlgoConfigSetAttribute");
+    }
+  }
+  cublasLtMatmulHeuristicResult_t needs{};
+  if (auto status = Get().cublasLtMatmulAlgoCheck(handle_, operation_.get(), a_.get(), b_.get(),
+                                                  d_.get(), d_.get(), &algorithm.handle, &needs)) {
+    return Describe(status, "cublasLtMatmulAlgoCheck");
+  }
+  algorithm.workspace_bytes = needs.workspaceSize;
+  algorithm.waves = needs.wavesCount;
+  if (needs.workspaceSize > workspace_bytes) {
+    return Concat("it needs ", needs.workspaceSize, " bytes of workspace");
+  }
+  if (!IsAlignedFor(algorithm.handle)) return "it needs better aligned operands";
+  return CanWriteBesideAddend(algorithm.handle) ? "" : "it can only overwrite the addend";
+}
+
+// cublasLtMatmulAlgoCheck ignores addresses, and algorithms are found on well-aligned ones.
+bool MatmulDescriptors::IsAlignedFor(const cublasLtMatmulAlgo_t& algorithm) const {
+  const MatmulAlignment searched = MatmulAlignment::Of(problem_, MatmulBuffers{});
+  return alignment_.a >= Capability(algorithm, CUBLASLT_ALGO_CAP_MIN_ALIGNMENT_A_BYTES) &&
+         alignment_.b >= Capability(algorithm, CUBLASLT_ALGO_CAP_MIN_ALIGNMENT_B_BYTES) &&
+         alignment_.c >= Capability(algorithm, CUBLASLT_ALGO_CAP_MIN_ALIGNMENT_C_BYTES) &&
+         alignment_.d >= Capability(algorithm, CUBLASLT_ALGO_CAP_MIN_ALIGNMENT_D_BYTES) &&
+         alignment_.bias >= std::min(searched.bias, kVectorBytes) &&
+         alignment_.preactivation >= std::min(searched.preactivation, kVectorBytes);
 }
 
 void MatmulDescriptors::PointEpilogueAt(const void* bias, const void* preactivation) {

@@ -1,16 +1,34 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <string>
 #include <vector>
 
+#include "plans/matmul_configuration.h"
 #include "plans/matmul_problem.h"
 #include "vendor/cublaslt.h"
 
 namespace ltblas {
 
+// What cuBLASLt says of a configuration, for one problem.
 struct MatmulAlgorithm {
-  cublaslt::cublasLtMatmulAlgo_t configuration;
-  size_t workspace_bytes;
+  MatmulConfiguration configuration{};
+  // Why it cannot run. The other fields hold only if this is empty.
+  std::string refusal{};
+  cublaslt::cublasLtMatmulAlgo_t handle{};
+  size_t workspace_bytes = 0;
+  float waves = 0;  // 1 fills the card once
+};
+
+// What the configurations of one algorithm id can be.
+struct MatmulCapabilities {
+  std::vector<uint32_t> tiles;
+  std::vector<uint32_t> stages;
+  uint32_t max_custom_option = 0;
+  uint32_t reduction_schemes = 0;  // a mask of those that are accurate enough; 0 without split-K
+  bool swizzles = false;
+  bool uses_tensor_cores = false;
 };
 
 // A problem in cuBLASLt's terms. Not thread-safe: a launch writes pointers into the operation.
@@ -21,15 +39,24 @@ class MatmulDescriptors {
   // The heuristic's algorithms, its favourite first. Throws if it has none.
   std::vector<MatmulAlgorithm> Suggest(size_t workspace_bytes) const;
 
-  // Whether an algorithm that was found elsewhere can run here.
-  bool Accepts(const cublaslt::cublasLtMatmulAlgo_t& algorithm, size_t workspace_bytes) const;
+  // Builds a configuration that was found elsewhere, and checks that it can run here.
+  MatmulAlgorithm Build(const MatmulConfiguration& configuration, size_t workspace_bytes) const;
+
+  // Those that may serve these element types.
+  std::vector<int> AlgorithmIds() const;
+  // Empty, with no tiles, if the library refuses the id after all.
+  MatmulCapabilities CapabilitiesOf(int id) const;
 
   void Launch(const cublaslt::cublasLtMatmulAlgo_t& algorithm, const MatmulBuffers& buffers,
               driver::CUstream stream);
 
  private:
-  void PointEpilogueAt(const void* bias, const void* preactivation);
+  cublaslt::cublasStatus_t Initialise(int id, cublaslt::cublasLtMatmulAlgo_t& algorithm) const;
+  // Fills in the rest of `algorithm` from its configuration, or gives the refusal.
+  std::string Complete(MatmulAlgorithm& algorithm, size_t workspace_bytes) const;
+  bool IsAlignedFor(const cublaslt::cublasLtMatmulAlgo_t& algorithm) const;
   bool CanWriteBesideAddend(const cublaslt::cublasLtMatmulAlgo_t& algorithm) const;
+  void PointEpilogueAt(const void* bias, const void* preactivation);
 
   const MatmulProblem problem_;
   const MatmulAlignment alignment_;

@@ -1,13 +1,11 @@
 #include "plans/matmul_plan.h"
 
-#include <array>
-#include <bit>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <utility>
 
-#include "base/hex.h"
 #include "base/lru_cache.h"
 #include "plans/matmul_descriptors.h"
 #include "plans/statistics.h"
@@ -25,7 +23,7 @@ struct PlanKey {
   MatmulAlignment alignment;
   size_t workspace_bytes;
   int64_t library_version;
-  std::optional<std::array<uint64_t, 8>> algorithm;
+  std::optional<MatmulConfiguration> algorithm;
 
   auto operator<=>(const PlanKey&) const = default;
 };
@@ -47,14 +45,13 @@ class Plan {
  private:
   cublasLtMatmulAlgo_t Select(const PlanKey& key) const {
     if (key.algorithm) {
-      const auto chosen = std::bit_cast<cublasLtMatmulAlgo_t>(*key.algorithm);
-      const int64_t version = cublaslt::Get().cublasLtGetVersion();
-      if (version == key.library_version && descriptors_.Accepts(chosen, key.workspace_bytes)) {
-        return chosen;
+      if (std::cmp_equal(cublaslt::Get().cublasLtGetVersion(), key.library_version)) {
+        const MatmulAlgorithm chosen = descriptors_.Build(*key.algorithm, key.workspace_bytes);
+        if (chosen.refusal.empty()) return chosen.handle;
       }
       ++statistics.algorithms_refused;
     }
-    return descriptors_.Suggest(key.workspace_bytes).front().configuration;
+    return descriptors_.Suggest(key.workspace_bytes).front().handle;
   }
 
   std::mutex mutex_;
@@ -76,7 +73,7 @@ void LaunchMatmul(int device, const MatmulProblem& problem, const ChosenAlgorith
                   const MatmulBuffers& buffers, driver::CUstream stream) {
   PlanKey key{problem, MatmulAlignment::Of(problem, buffers), buffers.workspace_bytes,
               chosen.library_version, std::nullopt};
-  if (!chosen.hex.empty()) FromHex(chosen.hex, key.algorithm.emplace(), "the algorithm");
+  if (!chosen.configuration.empty()) key.algorithm = ParseConfiguration(chosen.configuration);
   // A first call may come during graph capture, and cuBLASLt sets itself up lazily.
   const driver::RelaxedCapture relaxed;
   PlansOf(device)

@@ -8,10 +8,10 @@
 
 namespace ltblas {
 
-// The winner of a search, as a compiled program carries it. Empty `hex` asks for the heuristic's
+// The winner of a search, as a compiled program carries it. Empty text asks for the heuristic's
 // favourite, which also stands in when the winner does not hold for this library, card or buffers.
 struct ChosenAlgorithm {
-  std::string_view hex;
+  std::string_view configuration;
   int64_t library_version;
 };
 

@@ -5,178 +5,194 @@
 #include <cmath>
 #include <random>
 
-#include "base/arithmetic.h"
-#include "plans/random_fill.h"
+#include "plans/matmul_explorer.h"
 #include "plans/statistics.h"
-#include "vendor/driver.h"
 
 namespace ltblas {
 namespace {
 
-constexpr int kMaxRounds = 7;
-constexpr std::chrono::milliseconds kTimeBudget(150);
-// A sample aims to last this long, so that the events' own cost does not decide it.
-constexpr double kSampleMicroseconds = 400;
-constexpr size_t kMaxLaunchesPerSample = 8;
-// A candidate this much slower than the leader gets no further samples.
-constexpr double kHopelessRatio = 1.3;
+// Each loaded kernel stays in memory until the process ends.
+constexpr size_t kMaxTrials = 2000;
+// This many moves in a row that lead nowhere new end the exploration.
+constexpr int kMaxFruitlessMoves = 200;
+constexpr size_t kParents = 4;
+// Up to this time, even a far slower kind of kernel is cheap to try.
+constexpr double kSmallProductMicroseconds = 50;
 
-double Median(std::vector<double> samples) {
-  std::sort(samples.begin(), samples.end());
-  return samples[(samples.size() - 1) / 2];
+constexpr size_t kFinalists = 8;
+constexpr int kMaxRounds = 7;
+// A sample aims to last this long, so that the events' own cost does not decide it.
+constexpr double kSampleMicroseconds = 200;
+constexpr double kMaxLaunchesPerSample = 8;
+// Relative to the leader's time.
+constexpr double kPromising = 1.08, kHopeless = 1.3, kNotWorthTiming = 4;
+
+double Seconds() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-// Owns what timing needs: operands in several copies, a buffer that evicts L2, and two events.
-class Stopwatch {
+// Having no algorithm is an answer, not a failure: the caller has other ways to try.
+MatmulAlgorithm RefusalFor(const Error& error) {
+  if (error.kind() != ErrorKind::kUnsupported) throw error;
+  return {.refusal = error.what()};
+}
+
+// The trials so far, the fastest first.
+class Standings {
  public:
-  Stopwatch(int device, const MatmulProblem& problem, size_t workspace_bytes,
-            const AllocateScratch& allocate, driver::CUstream stream)
-      : descriptors_(device, problem, MatmulAlignment::Of(problem, MatmulBuffers{})),
-        stream_(stream),
-        alpha_(1, problem.scale_type()),
-        beta_(problem.has_addend ? 1 : 0, problem.scale_type()),
-        eviction_bytes_(AlignUp(2 * driver::L2CacheBytes())),
-        eviction_(allocate(eviction_bytes_)) {
-    const auto bytes = [&](const MatrixLayout& matrix, ElementType type) {
-      return AlignUp(MultiplyAdd(matrix.Span(problem.batch), TraitsOf(type).bytes, 0));
-    };
-    const ElementType in = problem.input_type, out = problem.output_type;
-    const size_t set_bytes = bytes(problem.a, in) + bytes(problem.b, in) + bytes(problem.d, out);
-    operands_.resize(std::min(eviction_bytes_ / set_bytes + 1, kMaxLaunchesPerSample));
+  explicit Standings(MatmulStopwatch& stopwatch) : stopwatch_(stopwatch) {}
 
-    const auto provide = [&](auto member, const MatrixLayout& matrix, ElementType type) {
-      const size_t each = bytes(matrix, type);
-      auto* memory = static_cast<std::byte*>(allocate(each * operands_.size()));
-      FillRandom(memory, each * operands_.size(), type, stream);
-      for (size_t i = 0; i < operands_.size(); ++i) operands_[i].*member = memory + i * each;
-    };
-    provide(&MatmulBuffers::a, problem.a, in);
-    provide(&MatmulBuffers::b, problem.b, in);
-    provide(&MatmulBuffers::d, problem.d, out);
-    if (problem.has_addend) provide(&MatmulBuffers::addend, problem.d, out);
-    if (problem.has_bias) provide(&MatmulBuffers::bias, problem.bias(), out);
-    if (problem.keeps_preactivation) provide(&MatmulBuffers::preactivation, problem.d, out);
+  const std::vector<MatmulTrial>& trials() const { return trials_; }
+  double best() const { return trials_.empty() ? INFINITY : trials_.front().microseconds(); }
+  double device_seconds() const { return device_microseconds_ / 1e6; }
 
-    const auto place = [&](const HostScale& scale) -> const void* {
-      if (!problem.scales_on_device) return scale.data();
-      void* memory = allocate(kMaxAlignment);
-      driver::Upload(memory, scale.data(), TraitsOf(problem.scale_type()).bytes, stream);
-      return memory;
-    };
-    const void* alpha = place(alpha_);
-    const void* beta = place(beta_);
-    void* workspace = workspace_bytes > 0 ? allocate(workspace_bytes) : nullptr;
-    for (MatmulBuffers& buffers : operands_) {
-      buffers.alpha = alpha;
-      buffers.beta = beta;
-      buffers.workspace = workspace;
+  void Enter(MatmulTrial trial) {
+    if (trial.algorithm.refusal.empty()) Attempt(trial, [&] { TakeFirstSamples(trial); });
+    const auto place =
+        std::ranges::upper_bound(trials_, trial.microseconds(), {}, &MatmulTrial::microseconds);
+    trials_.insert(place, std::move(trial));
+  }
+
+  // Takes one more sample of each that could still win. False if only one could.
+  bool RunRound() {
+    std::vector<MatmulTrial*> finalists;
+    for (MatmulTrial& trial : trials_) {
+      if (finalists.size() < kFinalists && trial.microseconds() < kHopeless * best()) {
+        finalists.push_back(&trial);
+      }
     }
+    if (finalists.size() < 2) return false;
+    // So that a drifting clock favours nobody.
+    std::ranges::shuffle(finalists, random_);
+    for (MatmulTrial* trial : finalists) Attempt(*trial, [&] { Sample(*trial); });
+    std::ranges::stable_sort(trials_, {}, &MatmulTrial::microseconds);
+    return true;
   }
 
-  void Launch(const MatmulAlgorithm& algorithm) {
-    MatmulBuffers buffers = operands_[launches_++ % operands_.size()];
-    buffers.workspace_bytes = algorithm.workspace_bytes;
-    descriptors_.Launch(algorithm.configuration, buffers, stream_);
-  }
-
-  // Microseconds a launch.
-  double Sample(const MatmulAlgorithm& algorithm, size_t launches) {
-    const driver::Api& api = driver::Get();
-    // This also keeps the device busy while the host enqueues the launches.
-    driver::Call(api.cuMemsetD32Async, driver::Address(eviction_), 0u, eviction_bytes_ / 4,
-                 stream_);
-    driver::Call(api.cuEventRecord, start_.get(), stream_);
-    for (size_t i = 0; i < launches; ++i) Launch(algorithm);
-    driver::Call(api.cuEventRecord, stop_.get(), stream_);
-    driver::Call(api.cuEventSynchronize, stop_.get());
-    float milliseconds = 0;
-    driver::Call(api.cuEventElapsedTime, &milliseconds, start_.get(), stop_.get());
-    return 1000.0 * milliseconds / launches;
+  // One of the best few, the leader most often. There must be one that ran.
+  const MatmulAlgorithm& PickParent() {
+    size_t rank = std::min({random_() % kParents, random_() % kParents, trials_.size() - 1});
+    while (trials_[rank].microseconds() > kHopeless * best()) --rank;
+    return trials_[rank].algorithm;
   }
 
  private:
-  MatmulDescriptors descriptors_;
-  const driver::CUstream stream_;
-  const HostScale alpha_, beta_;
-  const size_t eviction_bytes_;
-  void* const eviction_;
-  std::vector<MatmulBuffers> operands_;
-  size_t launches_ = 0;
-  const driver::OwnedEvent start_ = driver::MakeEvent(), stop_ = driver::MakeEvent();
-};
-
-struct Contender {
-  MatmulTrial* trial;
-  std::vector<double> samples;
-};
-
-// A first launch loads the kernel, and shows whether it runs at all.
-std::vector<Contender> WarmUp(Stopwatch& stopwatch, std::vector<MatmulTrial>& trials) {
-  std::vector<Contender> contenders;
-  for (MatmulTrial& trial : trials) {
+  template <typename Action>
+  static void Attempt(MatmulTrial& trial, Action action) {
     try {
-      stopwatch.Launch(trial.algorithm);
-      contenders.push_back({&trial, {}});
+      action();
     } catch (const Error& error) {
-      if (error.kind() == ErrorKind::kOutOfMemory) throw;
-      trial.failure = error.what();
+      trial.algorithm.refusal = error.what();
+      trial.samples.clear();
     }
   }
-  return contenders;
+
+  void TakeFirstSamples(MatmulTrial& trial) {
+    const double waited = stopwatch_.WarmUp(trial.algorithm);
+    device_microseconds_ += waited;
+    if (waited > kNotWorthTiming * best() + kSampleMicroseconds) {
+      trial.samples.push_back(waited);
+      return;
+    }
+    if (launches_ == 0) {
+      const double once = stopwatch_.Sample(trial.algorithm, 1);
+      launches_ = std::clamp(kSampleMicroseconds / once, 1.0, kMaxLaunchesPerSample);
+    }
+    Sample(trial);
+    // A kernel's first sample tends to be its worst.
+    if (launches_ > 1 && trial.microseconds() < kPromising * best()) Sample(trial);
+  }
+
+  void Sample(MatmulTrial& trial) {
+    trial.samples.push_back(stopwatch_.Sample(trial.algorithm, launches_));
+    device_microseconds_ += trial.samples.back() * launches_;
+  }
+
+  MatmulStopwatch& stopwatch_;
+  std::vector<MatmulTrial> trials_;
+  size_t launches_ = 0;
+  double device_microseconds_ = 0;
+  std::mt19937 random_;
+};
+
+void Explore(Standings& standings, MatmulExplorer& explorer, double deadline) {
+  int fruitless = 0;
+  while (fruitless < kMaxFruitlessMoves && standings.trials().size() < kMaxTrials &&
+         // A trial takes two launches. If nothing has run, there is nowhere to start from.
+         Seconds() + 2 * standings.best() / 1e6 < deadline) {
+    const bool is_small = standings.best() < kSmallProductMicroseconds;
+    if (auto proposal = explorer.ProposeNear(standings.PickParent(), is_small)) {
+      standings.Enter({std::move(*proposal)});
+      fruitless = 0;
+    } else {
+      ++fruitless;
+    }
+  }
 }
 
-// Takes one more sample of each contender, and returns the leader's time.
-double RunRound(Stopwatch& stopwatch, std::vector<Contender>& contenders, size_t launches) {
-  double best = INFINITY;
-  for (auto& [trial, samples] : contenders) {
-    samples.push_back(stopwatch.Sample(trial->algorithm, launches));
-    trial->microseconds = Median(samples);
-    best = std::min(best, trial->microseconds);
+void Race(Standings& standings, double seconds) {
+  const double start = Seconds();
+  double round_seconds = kFinalists * standings.best() / 1e6;
+  for (int round = 1; round <= kMaxRounds; ++round) {
+    if (Seconds() + round_seconds > start + seconds || !standings.RunRound()) return;
+    round_seconds = (Seconds() - start) / round;
   }
-  return best;
 }
 
 }  // namespace
 
-std::vector<MatmulTrial> ListMatmulTrials(int device, const MatmulProblem& problem,
-                                          size_t workspace_bytes) {
-  const MatmulDescriptors descriptors(device, problem,
-                                      MatmulAlignment::Of(problem, MatmulBuffers{}));
-  std::vector<MatmulTrial> trials;
-  for (const MatmulAlgorithm& algorithm : descriptors.Suggest(workspace_bytes)) {
-    trials.push_back({algorithm, 0, ""});
-  }
-  return trials;
+double MatmulTrial::microseconds() const {
+  if (samples.empty()) return INFINITY;
+  std::vector<double> sorted = samples;
+  std::ranges::sort(sorted);
+  return sorted[(sorted.size() - 1) / 2];
 }
 
-void TimeMatmulTrials(int device, const MatmulProblem& problem, std::vector<MatmulTrial>& trials,
-                      const AllocateScratch& allocate, driver::CUstream stream) {
+std::vector<MatmulTrial> SearchMatmul(int device, const MatmulProblem& problem,
+                                      const MatmulSearchRequest& request,
+                                      const AllocateScratch& allocate, driver::CUstream stream) {
+  const double start = Seconds();
+  std::optional<MatmulDescriptors> descriptors;
+  std::vector<MatmulAlgorithm> suggestions;
+  try {
+    descriptors.emplace(device, problem, MatmulAlignment::Of(problem, MatmulBuffers{}));
+    suggestions = descriptors->Suggest(request.workspace_bytes);
+  } catch (const Error& error) {
+    return {{RefusalFor(error)}};
+  }
   ++statistics.searches;
-  size_t workspace_bytes = 0;
-  for (const MatmulTrial& trial : trials) {
-    workspace_bytes = std::max(workspace_bytes, trial.algorithm.workspace_bytes);
+  MatmulStopwatch stopwatch(*descriptors, problem, request.workspace_bytes, allocate, stream);
+  Standings standings(stopwatch);
+  MatmulExplorer explorer(*descriptors, request.workspace_bytes);
+  // Each is built from its configuration, as a program will build it.
+  const auto enter = [&](const MatmulConfiguration& configuration, bool is_suggested) {
+    if (!explorer.MarkVisited(configuration)) return;
+    standings.Enter({descriptors->Build(configuration, request.workspace_bytes), is_suggested});
+  };
+  for (const MatmulAlgorithm& suggestion : suggestions) {
+    // Device time, since loading the library's kernels must not cut a process's first search short.
+    const double allowed = std::max(request.explore_seconds, request.race_seconds);
+    if (standings.device_seconds() > allowed && std::isfinite(standings.best())) break;
+    enter(suggestion.configuration, true);
   }
-  Stopwatch stopwatch(device, problem, workspace_bytes, allocate, stream);
-  std::vector<Contender> contenders = WarmUp(stopwatch, trials);
-  if (contenders.empty()) return;
+  for (const MatmulConfiguration& seed : request.seeds) enter(seed, false);
+  Explore(standings, explorer, start + request.explore_seconds);
+  Race(standings, request.race_seconds);
+  return standings.trials();
+}
 
-  const auto deadline = std::chrono::steady_clock::now() + kTimeBudget;
-  const double estimate = RunRound(stopwatch, contenders, 1);
-  const auto launches = static_cast<size_t>(
-      std::clamp<double>(kSampleMicroseconds / estimate, 1, kMaxLaunchesPerSample));
-  if (launches > 1) {
-    for (Contender& contender : contenders) contender.samples.clear();
-  }
-
-  std::mt19937 order;
-  for (int round = 0; round < kMaxRounds && contenders.size() > 1; ++round) {
-    if (std::chrono::steady_clock::now() > deadline) break;
-    // Shuffled, so that a drifting clock favours nobody.
-    std::shuffle(contenders.begin(), contenders.end(), order);
-    const double best = RunRound(stopwatch, contenders, launches);
-    std::erase_if(contenders, [&](const Contender& contender) {
-      return contender.samples.size() > 1 && contender.trial->microseconds > kHopelessRatio * best;
-    });
+MatmulAlgorithm CheckMatmul(int device, const MatmulProblem& problem,
+                            const std::optional<MatmulConfiguration>& configuration,
+                            size_t workspace_bytes) {
+  problem.Validate();
+  const driver::PrimaryContext context(device);
+  try {
+    const MatmulDescriptors descriptors(device, problem,
+                                        MatmulAlignment::Of(problem, MatmulBuffers{}));
+    return configuration ? descriptors.Build(*configuration, workspace_bytes)
+                         : descriptors.Suggest(workspace_bytes).front();
+  } catch (const Error& error) {
+    return RefusalFor(error);
   }
 }
 

@@ -1,29 +1,43 @@
 #pragma once
 
 #include <cstddef>
-#include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "plans/matmul_descriptors.h"
+#include "plans/matmul_stopwatch.h"
 
 namespace ltblas {
 
-struct MatmulTrial {
-  MatmulAlgorithm algorithm;
-  double microseconds = 0;  // the median; 0 if it was not timed
-  std::string failure;      // why it did not launch
+struct MatmulSearchRequest {
+  size_t workspace_bytes;
+  // Tried beside the heuristic's list.
+  std::vector<MatmulConfiguration> seeds;
+  // From the start, how long to go on looking beyond that list.
+  double explore_seconds;
+  // How long the best may then be timed against each other.
+  double race_seconds;
 };
 
-// Device memory, aligned to kMaxAlignment, that lasts as long as the search.
-using AllocateScratch = std::function<void*(size_t bytes)>;
+struct MatmulTrial {
+  // Its refusal also tells of a failure to launch.
+  MatmulAlgorithm algorithm;
+  bool is_suggested = false;  // by the heuristic
+  std::vector<double> samples{};
 
-// The heuristic's algorithms for well-aligned operands, its favourite first, not yet timed.
-std::vector<MatmulTrial> ListMatmulTrials(int device, const MatmulProblem& problem,
-                                          size_t workspace_bytes);
+  // The median sample; infinite if it did not run.
+  double microseconds() const;
+};
 
-// Launches and times them on random operands that are not in L2. Synchronises with `stream`.
-void TimeMatmulTrials(int device, const MatmulProblem& problem, std::vector<MatmulTrial>& trials,
-                      const AllocateScratch& allocate, driver::CUstream stream);
+// Everything that was tried, the fastest first. Synchronises with `stream`.
+std::vector<MatmulTrial> SearchMatmul(int device, const MatmulProblem& problem,
+                                      const MatmulSearchRequest& request,
+                                      const AllocateScratch& allocate, driver::CUstream stream);
+
+// Checks a configuration, or else the heuristic's favourite, for well-aligned operands. It launches
+// nothing, and can be called from any thread.
+MatmulAlgorithm CheckMatmul(int device, const MatmulProblem& problem,
+                            const std::optional<MatmulConfiguration>& configuration,
+                            size_t workspace_bytes);
 
 }  // namespace ltblas

@@ -4,9 +4,10 @@ import functools
 
 import jax
 
-from jax_ltblas._bench.data import count_bytes, operand_sets
-from jax_ltblas._bench.row import Kind, Operand
-from jax_ltblas._bench.timing import Contender, time_contenders
+from jax_ltblas._bench.row import Kind
+from jax_ltblas._bench.timing import time_contenders
+from jax_ltblas._choice.data import Operand, count_bytes, operand_sets
+from jax_ltblas._choice.timing import Contender
 from jax_ltblas._core.dtypes import F32
 from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._ops.matmul.api import matmul
@@ -15,8 +16,7 @@ from jax_ltblas._ops.matmul.api import matmul
 def _seconds(function: jax.stages.Wrapped, *operands: Operand) -> float:
     sets = operand_sets(operands)
     jax.block_until_ready(function(*sets[0]))
-    contender = Contender(lambda index: function(*sets[index]), jax.block_until_ready)
-    return time_contenders({"": contender}, len(sets)).seconds[""]
+    return time_contenders({"": Contender.of(function, sets)}, len(sets)).seconds[""]
 
 
 @functools.cache

@@ -7,14 +7,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jax_ltblas._bench import ceilings
-from jax_ltblas._bench.data import OperandSet, count_bytes, operand_sets
 from jax_ltblas._bench.pytorch import as_jax, pytorch_contender
 from jax_ltblas._bench.row import Row
-from jax_ltblas._bench.timing import Contender, time_contenders
+from jax_ltblas._bench.timing import time_contenders
+from jax_ltblas._choice.accuracy import distance
+from jax_ltblas._choice.data import OperandSet, count_bytes, operand_sets
 from jax_ltblas._choice.explain import explain
+from jax_ltblas._choice.timing import Contender
 from jax_ltblas._core.dtypes import C128, F64
 from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._core.options import options
@@ -49,9 +50,8 @@ def measure(row: Row, torch: Any | None) -> Measurement:
         for name, contender in list(contenders.items()):
             results = contender.wait(contender.launch(0))
             results = jax.tree.leaves(as_jax(results) if name == "pytorch" else results)
-            distance = max(float(_distance(*pair)) for pair in zip(results, expected, strict=True))
-            cells[name].distance = distance
-            cells[name].wrong = not distance <= row.kind.tolerance
+            cells[name].distance = error = float(distance(results, expected))
+            cells[name].wrong = not error <= row.kind.tolerance
             if cells[name].wrong and name != "xla":
                 del contenders[name]
         floor = ceilings.floor_seconds(row.kind, row.flops, count_bytes([*sets[0], *expected]))
@@ -96,15 +96,4 @@ def _compile(
 ) -> Contender:
     with options(implementation=implementation):
         program = jax.jit(function).lower(*sets[0]).compile()
-    return Contender(lambda index: program(*sets[index]), jax.block_until_ready)
-
-
-@jax.jit
-def _distance(actual: jax.Array, expected: jax.Array) -> jax.Array:
-    """The norm of the difference over the expected norm; infinite where that is not a number."""
-    if jnp.issubdtype(expected.dtype, jnp.integer):
-        return jnp.mean(actual != expected, dtype=jnp.float32)
-    wide = jnp.promote_types(expected.dtype, jnp.float32)
-    actual, expected = actual.astype(wide).ravel(), expected.astype(wide).ravel()
-    distance = jnp.linalg.norm(actual - expected) / jnp.linalg.norm(expected)
-    return jnp.where(jnp.isnan(distance), jnp.inf, distance)
+    return Contender.of(program, sets)

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from jax_ltblas._bench.data import OperandSet
 from jax_ltblas._bench.row import Row
-from jax_ltblas._bench.timing import Contender
+from jax_ltblas._choice.data import OperandSet
+from jax_ltblas._choice.timing import Contender
 
 
 def import_pytorch() -> Any | None:

@@ -6,11 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-
-class Operand(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    deviation: float = 1.0
+from jax_ltblas._choice.data import Operand
 
 
 class Kind(NamedTuple):

@@ -1,6 +1,5 @@
 """Reads a CSV file of shapes: columns m, n and k, and optionally trans_a and trans_b."""
 
-import codecs
 import csv
 import io
 import pathlib
@@ -8,6 +7,7 @@ import re
 from collections.abc import Iterator
 
 from jax_ltblas._bench.matmul_rows import Shape
+from jax_ltblas._core.files import read_text
 
 _SIZES, _FLAGS = ("m", "n", "k"), ("trans_a", "trans_b")
 # 1.000 is left out, since its point may separate thousands.
@@ -25,7 +25,7 @@ _FLAG_WORDS = {
 
 def read_shapes(path: pathlib.Path) -> list[Shape]:
     """Raises ValueError with the file, the line and the cause."""
-    text = _decode(path.read_bytes())
+    text = read_text(path)
     for delimiter in ",;\t":
         rows = _rows(path, text, delimiter)
         # A spreadsheet may put a title above the header.
@@ -34,16 +34,17 @@ def read_shapes(path: pathlib.Path) -> list[Shape]:
             break
     else:
         raise ValueError(f"{path}: no line names the columns m, n and k")
-    shapes = [_parse(header, cells, f"{path}, line {line}") for line, cells in rows if any(cells)]
+    # "Trans A" and "transA" name the column trans_a too.
+    names = (re.sub(r"^trans[\W_]*", "trans_", name) for name in header)
+    columns = {name: index for index, name in enumerate(names) if name in _SIZES + _FLAGS}
+    shapes = [
+        _parse(columns, len(header), cells, f"{path}, line {line}")
+        for line, cells in rows
+        if any(cells)
+    ]
     if not shapes:
         raise ValueError(f"{path}: no shapes follow the header")
     return shapes
-
-
-def _decode(data: bytes) -> str:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # The cells that matter are ASCII, so a title in some other encoding does no harm.
-    return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
 
 
 def _rows(path: pathlib.Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -55,15 +56,13 @@ def _rows(path: pathlib.Path, text: str, delimiter: str) -> Iterator[tuple[int, 
         raise ValueError(f"{path}, line {reader.line_num}: {error}") from error
 
 
-def _parse(header: list[str], cells: list[str], place: str) -> Shape:
-    if any(cells[len(header) :]):
+def _parse(columns: dict[str, int], width: int, cells: list[str], place: str) -> Shape:
+    if any(cells[width:]):
         raise ValueError(f"{place}: more cells than the header has columns")
-    # "Trans A" and "transA" name the column trans_a too.
-    header = [re.sub(r"^trans[\W_]*", "trans_", name) for name in header]
-    named = dict(zip(header, cells, strict=False))
-    for name in _SIZES + _FLAGS:
-        if name in header and name not in named:
+    for name, index in columns.items():
+        if index >= len(cells):
             raise ValueError(f"{place}: the row ends before its {name}")
+    named = {name: cells[index] for name, index in columns.items()}
     for name in _SIZES:
         if not (
             _WHOLE.fullmatch(named[name]) and float(named[name]).is_integer() and float(named[name])

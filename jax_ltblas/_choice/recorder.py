@@ -1,32 +1,82 @@
-"""Collects what lowering rules decide."""
+"""Lowers a function to learn what its lowering rules meet and decide."""
 
-import contextlib
 import contextvars
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
+import numpy as np
 
-from jax_ltblas._choice.report import Entry
+from jax_ltblas._choice.task import Task
 
-_entries: contextvars.ContextVar[list[Entry]] = contextvars.ContextVar("entries")
+Runner = Literal["ffi", "xla", "unsupported", "missing"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    """One distinct problem, what will run it, and why."""
+
+    _HEADINGS: ClassVar[tuple[str, ...]] = ("runs on", "problem, and why")
+
+    problem: str
+    implementation: Runner
+    reason: str
+
+    def _cells(self) -> tuple[str, ...]:
+        return self.implementation, self.problem
+
+
+class Use(NamedTuple):
+    """A place in the program where tuning could matter."""
+
+    problem: str
+    task: Task
+    # Whether it has 64-bit arrays, which exist only under `jax.enable_x64`.
+    uses_x64: bool
+
+
+@dataclasses.dataclass
+class Recording:
+    # If so, a problem that a handler could run is listed as a use, and nothing is chosen for it.
+    collects_uses: bool
+    decisions: list[Decision] = dataclasses.field(default_factory=list)
+    uses: list[Use] = dataclasses.field(default_factory=list)
+
+
+_current: contextvars.ContextVar[Recording | None] = contextvars.ContextVar("now", default=None)
 # A recorded trace binds primitives even for "xla", so jit must cache it apart.
-_recording = jax.make_user_context(False)
-
-
-@contextlib.contextmanager
-def recording() -> Iterator[list[Entry]]:
-    entries: list[Entry] = []
-    token = _entries.set(entries)
-    try:
-        with _recording(True):
-            yield entries
-    finally:
-        _entries.reset(token)
+_mode = jax.make_user_context("")
 
 
 def is_recording() -> bool:
-    return _recording.value
+    return bool(_mode.value)
 
 
-def record(entry: Entry) -> None:
-    _entries.get().append(entry)
+def current_recording() -> Recording | None:
+    return _current.get() if is_recording() else None
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+
+
+def record(
+    recording: Recording, f: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None
+) -> jax.stages.Lowered:
+    """Arguments other than arrays and their shapes are static."""
+    leaves, structure = jax.tree.flatten((args, dict(kwargs or {})))
+
+    # A new function each time, so that no cached lowering skips the recorder.
+    def of_arrays(*arrays: jax.Array) -> list[jax.Array]:
+        supply = iter(arrays)
+        filled = [next(supply) if _is_array(leaf) else leaf for leaf in leaves]
+        positional, keywords = jax.tree.unflatten(structure, filled)
+        return list(filter(_is_array, jax.tree.leaves(f(*positional, **keywords))))
+
+    token = _current.set(recording)
+    try:
+        with _mode("uses" if recording.collects_uses else "decisions"):
+            return jax.jit(of_arrays).lower(*filter(_is_array, leaves))
+    finally:
+        _current.reset(token)

@@ -1,38 +1,49 @@
-"""What `explain` returns."""
+"""Reports: sequences of records that print as a table and render in a notebook."""
 
 import dataclasses
-import textwrap
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Protocol, TypeVar
+
+from jax_ltblas._core.listing import Listing
+
+NO_OPERATIONS = "No jax_ltblas operation runs in this function."
 
 
-@dataclasses.dataclass(frozen=True)
-class Entry:
-    """One distinct problem, what will run it, and why."""
+class Record(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    _HEADINGS: ClassVar[tuple[str, ...]]
 
-    problem: str
-    implementation: Literal["ffi", "xla", "unsupported"]
-    reason: str
+    @property
+    def reason(self) -> str: ...
+
+    def _cells(self) -> tuple[str, ...]: ...
 
 
-class Report(Sequence[Entry]):
-    """A sequence of entries that prints as a table."""
+R = TypeVar("R", bound=Record)
 
-    def __init__(self, entries: Iterable[Entry]) -> None:
-        self._entries = tuple(dict.fromkeys(entries))
+
+class Report(Sequence[R]):
+    def __init__(self, records: Iterable[R], footer: str = "") -> None:
+        self._records = tuple(records)
+        self._footer = footer
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._records)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._entries[index]
+        return self._records[index]
+
+    def as_dicts(self) -> list[dict[str, Any]]:
+        """Plain data, as `json.dumps` and `pandas.DataFrame` take it."""
+        return [dataclasses.asdict(record) for record in self._records]
+
+    def _listing(self) -> Listing:
+        headings = self._records[0]._HEADINGS if self._records else ()
+        rows = [(record._cells(), record.reason) for record in self._records]
+        return Listing(headings, rows, self._footer)
 
     def __repr__(self) -> str:
-        if not self._entries:
-            return "No jax_ltblas operation runs in this function."
-        width = max(len("runs on"), *(len(entry.implementation) for entry in self._entries)) + 2
-        lines = [f"{'runs on':<{width}}problem, and why"]
-        for entry in self._entries:
-            lines.append(f"{entry.implementation:<{width}}{entry.problem}")
-            lines.append(textwrap.indent(entry.reason, " " * (width + 2)))
-        return "\n".join(lines)
+        return self._listing().as_text()
+
+    def _repr_html_(self) -> str:
+        return self._listing().as_html()

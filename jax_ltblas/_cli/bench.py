@@ -3,29 +3,23 @@
 import argparse
 import dataclasses
 import json
-import pathlib
 import sys
 from typing import TextIO
 
 import jax
 
 from jax_ltblas._bench import table
-from jax_ltblas._bench.matmul_rows import KINDS, product_row, standard_rows
+from jax_ltblas._bench.matmul_rows import product_row, standard_rows
 from jax_ltblas._bench.measure import Measurement, measure
 from jax_ltblas._bench.pytorch import import_pytorch
 from jax_ltblas._bench.row import Row
 from jax_ltblas._bench.shapes_file import read_shapes
+from jax_ltblas._cli.arguments import add_shapes
 from jax_ltblas._cli.environment import describe_environment, format_environment
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--shapes",
-        type=pathlib.Path,
-        metavar="FILE.csv",
-        help="time these products, not the standard rows; columns m, n, k, [trans_a, trans_b]",
-    )
-    parser.add_argument("--dtype", choices=KINDS, help="the type for --shapes (default: bf16)")
+    add_shapes(parser, "time these products, not the standard rows", required=False)
     parser.add_argument(
         "--filter",
         action="append",
@@ -35,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--json", action="store_true", help="print JSON, and send the table to standard error"
     )
+    parser.set_defaults(run=run_bench)
 
 
 def _select_rows(arguments: argparse.Namespace) -> list[Row]:
@@ -53,11 +48,8 @@ def _select_rows(arguments: argparse.Namespace) -> list[Row]:
     return kept
 
 
-def run_bench(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
-    try:
-        rows = _select_rows(arguments)
-    except (OSError, ValueError) as error:
-        parser.error(str(error))
+def run_bench(arguments: argparse.Namespace) -> int:
+    rows = _select_rows(arguments)
     environment, torch = describe_environment(), import_pytorch()
     if torch is not None:
         environment["pytorch"] = torch.__version__

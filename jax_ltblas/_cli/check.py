@@ -23,7 +23,7 @@ def run_check() -> int:
     ]
     layer = functools.partial(linear, activation="relu", implementation="ffi")
     (entry,) = explain(layer, *operands)
-    if entry.implementation == "unsupported":
+    if entry.implementation != "ffi":
         layer = functools.partial(layer, implementation="xla")
 
     launches = statistics()["launches"]

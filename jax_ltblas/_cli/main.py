@@ -1,10 +1,16 @@
 """Parses the command line."""
 
 import argparse
+import os
+import sys
 from collections.abc import Sequence
 
-from jax_ltblas._cli import bench
+from jax_ltblas._cli import bench, table, tune
 from jax_ltblas._cli.check import run_check
+from jax_ltblas._core.errors import TuningMissError, UnsupportedError
+from jax_ltblas._core.listing import printable
+
+_INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -12,10 +18,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="python -m jax_ltblas",
         description="With no command, runs a checked product and says what ran it.",
     )
+    parser.set_defaults(run=lambda _: run_check())
     commands = parser.add_subparsers(dest="command")
-    bench_parser = commands.add_parser("bench", help="time XLA and this package side by side")
-    bench.add_arguments(bench_parser)
+    bench.add_arguments(commands.add_parser("bench", help="time XLA and this package side by side"))
+    tune.add_arguments(commands.add_parser("tune", help="tune the products of a shapes file"))
+    table.add_arguments(commands.add_parser("table", help="show and manage tuning tables"))
     arguments = parser.parse_args(argv)
-    if arguments.command == "bench":
-        return bench.run_bench(bench_parser, arguments)
-    return run_check()
+    try:
+        return arguments.run(arguments)
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough. Flushing at exit would fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (OSError, ValueError, UnsupportedError, TuningMissError) as error:
+        parser.exit(2, f"{parser.prog}: error: {printable(str(error))}\n")
+    except KeyboardInterrupt as interrupt:
+        print("Interrupted.", *getattr(interrupt, "__notes__", ()), file=sys.stderr)
+        return _INTERRUPTED

@@ -12,6 +12,12 @@ class UnsupportedError(RuntimeError):
     __module__ = "jax_ltblas"
 
 
+class TuningMissError(RuntimeError):
+    """`on_miss="error"` was asked for, and no tuning table has an entry that holds."""
+
+    __module__ = "jax_ltblas"
+
+
 @contextlib.contextmanager
 def naming_operands(operation: str, **operands: jax.Array) -> Iterator[None]:
     """Adds the operands' names and types to an error of JAX's, which keeps its class."""

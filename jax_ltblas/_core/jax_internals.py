@@ -9,6 +9,7 @@ import numpy as np
 from jax._src import api_util, checkify, core, sharding_impls
 from jax._src.interpreters import batching, mlir, partial_eval
 from jax._src.lax import lax
+from jax._src.lib import _profiler
 from jax.sharding import NamedSharding
 
 CanonicalPrecision = (
@@ -91,3 +92,13 @@ def is_staging() -> bool:
 def register_nan_check(primitive: Any) -> None:
     """Makes `checkify.float_checks` look at the primitive's results."""
     checkify.error_checks[primitive] = functools.partial(checkify.nan_error_check, primitive)
+
+
+def profile(action: Callable[[], None], options: Any) -> Any:
+    """The profile of an action, which `jax.profiler.trace` would write to disk and convert."""
+    session = _profiler.ProfilerSession(options)
+    try:
+        action()
+    finally:
+        data = session.stop_and_get_profile_data()
+    return data

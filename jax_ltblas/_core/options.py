@@ -8,8 +8,10 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 
+from jax_ltblas._core.files import PathLike, as_path
+
 Implementation = Literal["auto", "ffi", "xla"]
-OnMiss = Literal["search", "heuristic"]
+OnMiss = Literal["search", "heuristic", "error"]
 
 
 class Options(NamedTuple):
@@ -18,14 +20,16 @@ class Options(NamedTuple):
     implementation: Implementation = "auto"
     on_miss: OnMiss = "search"
     deterministic: bool = False
+    # An absolute path.
+    table: str | None = None
 
 
 _ALLOWED: dict[str, Sequence[Any]] = {
     "implementation": ("auto", "ffi", "xla"),
-    "on_miss": ("search", "heuristic"),
+    "on_miss": ("search", "heuristic", "error"),
     "deterministic": (False, True),
 }
-_VARIABLES = {name: f"JAX_LTBLAS_{name.upper()}" for name in _ALLOWED}
+_VARIABLES = {name: f"JAX_LTBLAS_{name.upper()}" for name in Options._fields}
 _FLAG_WORDS = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
@@ -35,7 +39,19 @@ _FLAG_WORDS = {
 _overrides = jax.make_user_context(())
 
 
+def _existing_table(value: Any, source: str) -> str:
+    path = as_path(value, source)
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"{source} names the tuning table {path}, but there is no such file. "
+            "lt.tune(..., table=path) writes one."
+        )
+    return str(path)
+
+
 def _checked(name: str, value: Any, source: str) -> Any:
+    if name == "table":
+        return _existing_table(value, source)
     if value not in _ALLOWED[name]:
         allowed = ", ".join(map(repr, _ALLOWED[name]))
         raise ValueError(f"{source} must be one of {allowed}, not {value!r}")
@@ -47,6 +63,7 @@ def options(
     *,
     implementation: Implementation | None = None,
     on_miss: OnMiss | None = None,
+    table: PathLike | None = None,
     deterministic: bool | None = None,
 ) -> Iterator[None]:
     """Sets options for this thread. Contexts nest, and `None` leaves an option as it is.
@@ -54,11 +71,18 @@ def options(
     Args:
         implementation: `"auto"` for the fastest known way, `"ffi"` for this package's handlers
             or an error, `"xla"` for plain JAX.
-        on_miss: for a problem that this process has not met, `"search"` times cuBLASLt's
-            candidates while compiling and `"heuristic"` takes its favourite.
-        deterministic: never choose by timing, so that every process makes the same choice.
+        on_miss: for a problem that no tuning table has, `"search"` times cuBLASLt's candidates
+            while compiling, `"heuristic"` takes its favourite, and `"error"` raises
+            `TuningMissError`.
+        table: a tuning table to read in place of the cache. It must exist, and is never written.
+        deterministic: choose nothing by timing, so that every process gives the same bits.
     """
-    given = {"implementation": implementation, "on_miss": on_miss, "deterministic": deterministic}
+    given = {
+        "implementation": implementation,
+        "on_miss": on_miss,
+        "table": table,
+        "deterministic": deterministic,
+    }
     merged = dict(_overrides.value)
     for name, value in given.items():
         if value is not None:
@@ -83,6 +107,6 @@ def _resolve(
         values["implementation"] = implementation
     for (name, variable), text in zip(_VARIABLES.items(), texts, strict=True):
         if name not in values and (word := (text or "").strip().lower()):
-            value = _FLAG_WORDS.get(word, word) if name == "deterministic" else word
+            value = {"deterministic": _FLAG_WORDS.get(word, word), "table": text}.get(name, word)
             values[name] = _checked(name, value, variable)
     return Options(**values)

@@ -9,25 +9,21 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir, xla
 from jax.interpreters.mlir import ir
 
-from jax_ltblas._choice.recorder import is_recording, record
-from jax_ltblas._choice.report import Entry
+from jax_ltblas._choice.lookup import Choice, choose
+from jax_ltblas._choice.recorder import Decision, Runner, Use, current_recording, is_recording
+from jax_ltblas._choice.task import Computation, Task
 from jax_ltblas._core import jax_internals
-from jax_ltblas._core.errors import UnsupportedError
+from jax_ltblas._core.dtypes import C128, F64
+from jax_ltblas._core.errors import TuningMissError, UnsupportedError
 from jax_ltblas._core.options import Options
+from jax_ltblas._primitive import neighbours
 from jax_ltblas._primitive.values import shape_of
 from jax_ltblas._runtime.extension import require_handlers
 
-Computation = Callable[..., Sequence[jax.Array]]
 # mlir.LoweringRuleContext, whose annotations do not say that abstract values have shapes.
 RuleContext = Any
 
 _NO_MESH = jax.sharding.AbstractMesh((), ())
-
-
-class Choice(NamedTuple):
-    reason: str
-    # Calls the handler on a site's operands; None leaves the problem to XLA.
-    run: Computation | None = None
 
 
 class Site(NamedTuple):
@@ -36,8 +32,8 @@ class Site(NamedTuple):
     problem: Hashable
     # One for each of the primitive's, with the same elements in any shape and order.
     operands: Sequence[ir.Value]
-    # Raises UnsupportedError where no handler can serve.
-    choose: Callable[[Options], Choice]
+    # Gives None if there is nothing to compute. Raises UnsupportedError if no handler can serve.
+    make_task: Callable[[], Task | None]
 
 
 def declare_primitive(name: str, plain: Computation, locate: Callable[..., Site]) -> Primitive:
@@ -79,29 +75,45 @@ def _lower(
     options: Options,
     **params: Any,
 ) -> Sequence[ir.Value]:
-    site = locate(ctx.avals_in, values, **params)
-    refused = False
+    site, recording = locate(ctx.avals_in, values, **params), current_recording()
+    lower_plain = functools.partial(mlir.lower_fun(plain), ctx, **params)
+    refusal: Runner | None = None
     try:
-        choice = _choose(ctx, site, options)
+        task = _task_or_reason_for_xla(ctx, site, options)
+        if isinstance(task, str):
+            choice = Choice(task)
+        elif recording and recording.collects_uses:
+            wide = any(aval.dtype in (F64, C128) for aval in (*ctx.avals_in, *ctx.avals_out))
+            recording.uses.append(Use(str(site.problem), task, wide))
+            return neighbours.lower_marked(len(recording.uses) - 1, lower_plain, values)
+        else:
+            choice = choose(task, options)
     except UnsupportedError as error:
-        refused = options.implementation == "ffi"
-        if refused and not is_recording():
+        if options.implementation == "ffi" and not recording:
             raise UnsupportedError(
                 f'implementation="ffi" cannot run {site.problem}: {error}. '
                 'With implementation="auto", XLA would run it.'
             ) from None
         choice = Choice(str(error))
-    if is_recording():
-        runner: Any = "unsupported" if refused else "ffi" if choice.run else "xla"
-        record(Entry(str(site.problem), runner, choice.reason))
-    if choice.run is None:
-        return mlir.lower_fun(plain)(ctx, *values, **params)
-    return _lower_on_one_device(ctx, choice.run, site.operands)
+        refusal = "unsupported" if options.implementation == "ffi" else None
+    except TuningMissError as error:
+        if not recording:
+            raise TuningMissError(
+                f'on_miss="error" forbids the untuned {site.problem}: {error}. '
+                "Tune it with lt.tune."
+            ) from None
+        choice, refusal = Choice(str(error)), "missing"
+    if recording:
+        runner = refusal or choice.candidate.implementation
+        recording.decisions.append(Decision(str(site.problem), runner, choice.reason))
+    if choice.candidate.run is None:
+        return lower_plain(*values)
+    return _lower_on_one_device(ctx, choice.candidate.run, site.operands)
 
 
-def _choose(ctx: RuleContext, site: Site, options: Options) -> Choice:
+def _task_or_reason_for_xla(ctx: RuleContext, site: Site, options: Options) -> Task | str:
     if options.implementation == "xla":
-        return Choice('implementation="xla" was asked for')
+        return 'implementation="xla" was asked for'
     if (platforms := " and ".join(jax_internals.lowering_platforms(ctx))) != "cuda":
         raise UnsupportedError(f"the handlers need an NVIDIA GPU, and the platform is {platforms}")
     require_handlers()
@@ -110,8 +122,8 @@ def _choose(ctx: RuleContext, site: Site, options: Options) -> Choice:
     if jax_internals.is_partitioned(ctx):
         raise UnsupportedError("across devices, the handlers run only inside a full shard_map")
     if options.implementation == "auto" and jax_internals.is_exporting(ctx):
-        return Choice("an exported program must run without this package")
-    return site.choose(options)
+        return "an exported program must run without this package"
+    return site.make_task() or "it is empty, so there is nothing to compute"
 
 
 def _lower_on_one_device(

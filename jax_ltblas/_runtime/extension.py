@@ -2,6 +2,7 @@
 
 import pathlib
 import re
+from typing import Any
 
 import jax
 
@@ -37,6 +38,15 @@ def version_conflict(built: tuple[int, int], runtime: tuple[int, int] | None) ->
 def require_handlers() -> None:
     if _conflict:
         raise UnsupportedError(_conflict)
+
+
+def check_matmul_algorithm(
+    gpu: Any, attributes: dict[str, Any], configuration: str, workspace_bytes: int
+) -> tuple[int, str]:
+    """Its workspace bytes, and cuBLASLt's refusal if any. Empty text asks after the heuristic's."""
+    return native.check_matmul_algorithm(
+        gpu.local_hardware_id, attributes, configuration, workspace_bytes
+    )
 
 
 def statistics() -> dict[str, int]:

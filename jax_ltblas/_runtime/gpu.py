@@ -5,6 +5,9 @@ from typing import Any
 
 import jax
 
+# Further sets of small operands, and workspace.
+_TIMING_OVERHEAD_BYTES = 768 * 2**20
+
 
 def local_gpu() -> Any | None:
     """JAX's default device if that is an NVIDIA GPU, else the first such GPU. Starts JAX."""
@@ -26,7 +29,8 @@ def compute_capability(gpu: Any) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", gpu.compute_capability)))
 
 
-def free_bytes(gpu: Any) -> int | None:
-    """What XLA's allocator can still give, if it tells."""
+def has_room(gpu: Any, operand_bytes: int) -> bool:
+    """For timing on such operands. XLA's allocator would wait many seconds before it refused."""
     stats = gpu.memory_stats() or {}
-    return stats["bytes_limit"] - stats["bytes_in_use"] if stats.get("bytes_limit") else None
+    limit = stats.get("bytes_limit")
+    return not limit or operand_bytes + _TIMING_OVERHEAD_BYTES <= limit - stats["bytes_in_use"]

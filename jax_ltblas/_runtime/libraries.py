@@ -10,9 +10,13 @@ class Library(NamedTuple):
     path: str
     version: int
 
-    def __str__(self) -> str:
+    @property
+    def dotted_version(self) -> str:
         major, rest = divmod(self.version, 10_000)
-        return f"{major}.{rest // 100}.{rest % 100} ({self.path})"
+        return f"{major}.{rest // 100}.{rest % 100}"
+
+    def __str__(self) -> str:
+        return f"{self.dotted_version} ({self.path})"
 
 
 def load_cublaslt(cuda_major: int | None) -> Library:

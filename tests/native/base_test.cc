@@ -1,11 +1,9 @@
-#include <array>
 #include <atomic>
 #include <limits>
 #include <thread>
 #include <vector>
 
 #include "base/arithmetic.h"
-#include "base/hex.h"
 #include "base/lru_cache.h"
 #include "base/owned.h"
 #include "check.h"
@@ -22,16 +20,6 @@ void TestArithmetic() {
   Check(AlignmentOf(0) == 256 && AlignmentOf(4096) == 256);
   Check(AlignmentOf(70) == 2 && AlignmentOf(48) == 16);
   Check(AlignUp(0) == 0 && AlignUp(1) == 256 && AlignUp(256) == 256);
-}
-
-void TestHex() {
-  const std::array<uint64_t, 2> words = {0xfedcba9876543210, 5};
-  std::array<uint64_t, 2> back{};
-  Check(ToHex(words) == "fedcba98765432100000000000000005");
-  FromHex(ToHex(words), back, "it");
-  Check(back == words);
-  Check(Throws("32 hexadecimal digits", [&] { FromHex("abc", back, "it"); }));
-  Check(Throws("not hexadecimal", [&] { FromHex(std::string(31, '0') + "g", back, "it"); }));
 }
 
 void CountDestruction(int* count) noexcept { ++*count; }
@@ -81,7 +69,6 @@ void TestLruCacheFromThreads() {
 
 int main() {
   TestArithmetic();
-  TestHex();
   TestOwned();
   TestLruCache();
   TestLruCacheFromThreads();

@@ -59,4 +59,6 @@ CHECK_FIELD(cublasLtMatmulAlgo_t, data)
 CHECK_FIELD(cublasLtMatmulHeuristicResult_t, algo)
 CHECK_FIELD(cublasLtMatmulHeuristicResult_t, workspaceSize)
 CHECK_FIELD(cublasLtMatmulHeuristicResult_t, state)
+CHECK_FIELD(cublasLtMatmulHeuristicResult_t, wavesCount)
+static_assert(kTensorOperationFlags == CUBLASLT_NUMERICAL_IMPL_FLAGS_TENSOR_OP_MASK);
 }  // namespace ltblas::cublaslt

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ltblas as lt
-from jax_ltblas._ops.matmul import lowering
+from jax_ltblas._choice import lookup
 from jax_ltblas._runtime.extension import statistics
 
 STEPS = 60
 
 if sys.argv[1] == "cold":
     # As for a program that was lowered elsewhere: the first call loads the library and plans.
-    lowering.local_gpu = lambda: None
+    lookup.local_gpu = lambda: None
 
 rng = np.random.default_rng(0)
 x, w, bias = (rng.integers(-2, 3, s).astype(np.float32) for s in ((64, 64), (64, 64), (64,)))

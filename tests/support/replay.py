@@ -11,9 +11,9 @@ import jax
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from jax_ltblas._choice import lookup
 from jax_ltblas._core import jax_internals
 from jax_ltblas._ops.matmul import call as call_module
-from jax_ltblas._ops.matmul import lowering
 
 from support.numbers import ACTIVATIONS, wide
 
@@ -70,7 +70,7 @@ def _call_numpy(call, algorithm, operands, *, result_shape, alpha, beta, overwri
 @contextlib.contextmanager
 def without_gpu():
     """Lowers as a machine with no GPU does: with no search, and the first strategy."""
-    with mock.patch.object(lowering, "local_gpu", return_value=None):
+    with mock.patch.object(lookup, "local_gpu", return_value=None):
         yield
 
 

@@ -49,12 +49,44 @@ class MatmulCall:
         }
 
 
+class Configuration(NamedTuple):
+    """An algorithm's attributes, in the order of cublasLtMatmulAlgoConfigAttributes_t."""
+
+    id: int
+    tile: int = 0
+    split_k: int = 1
+    reduction_scheme: int = 0
+    swizzle: int = 0
+    custom_option: int = 0
+    stages: int = 0
+    inner_shape: int = 0
+    cluster_shape: int = 0
+
+    @classmethod
+    def from_text(cls, text: str) -> "Configuration":
+        return cls(*map(int, text.split()))
+
+    def as_text(self) -> str:
+        """As the handlers read it."""
+        return " ".join(map(str, self))
+
+    def without_defaults(self) -> dict[str, int]:
+        defaults = self._field_defaults
+        return {name: v for name, v in self._asdict().items() if v != defaults.get(name)}
+
+
 class Algorithm(NamedTuple):
     """By default, whatever cuBLASLt's heuristic prefers when the program first runs."""
 
-    serialised: str = ""
+    configuration: Configuration | None = None
     library_version: int = 0
     workspace_bytes: int = MAX_WORKSPACE_BYTES
+
+    def __str__(self) -> str:
+        if self.configuration is None:
+            return "the heuristic's algorithm"
+        values = self.configuration.without_defaults()
+        return "algorithm " + ", ".join(f"{name} {value}" for name, value in values.items())
 
 
 def call_library(
@@ -79,7 +111,7 @@ def call_library(
         **call.attributes(),
         alpha={"real": alpha.real, "imag": alpha.imag},
         beta={"real": beta.real, "imag": beta.imag},
-        algorithm=algorithm.serialised,
+        algorithm=algorithm.configuration.as_text() if algorithm.configuration else "",
         library_version=algorithm.library_version,
     )
     return results

@@ -1,40 +1,70 @@
 """The strategies for a problem, in order of preference."""
 
+from collections.abc import Iterable
+
 import jax.numpy as jnp
 
 from jax_ltblas._core.dtypes import F32, F64, I8, is_real_float, scale_dtype
 from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._ops.matmul.arithmetic import arithmetic_of
-from jax_ltblas._ops.matmul.estimates import padding_pays
+from jax_ltblas._ops.matmul.estimates import padding_pays, time_around_call
 from jax_ltblas._ops.matmul.grouping import group_axes
-from jax_ltblas._ops.matmul.padding import aligned, least_padded
+from jax_ltblas._ops.matmul.padding import aligned, is_aligned, least_padded, paddings
 from jax_ltblas._ops.matmul.problem import Problem
 from jax_ltblas._ops.matmul.product import without
 from jax_ltblas._ops.matmul.strategy import Fusion, Strategy
 
-_MAX_EXTENT = 2**31 - 1
+MAX_EXTENT = 2**31 - 1
 # cuBLASLt's header asks this of the pre-activation's leading dimension and batch stride.
 _PREACTIVATION_MULTIPLE = 8
 
 
 def strategies_for(problem: Problem) -> list[Strategy]:
     """The first is the best. The others serve if the library has no algorithm for it."""
-    arithmetic = arithmetic_of(problem)
-    # 8-bit tensor cores read both operands along K only.
-    grouping = group_axes(problem, arithmetic, k_contiguous=arithmetic.input == I8)
-    lengths = {group: problem.size(labels) for group, labels in grouping.groups.items()}
-    tight = least_padded(Strategy(problem, arithmetic, grouping, lengths, Fusion.NOTHING))
+    tight = tightest(problem)
     padded = aligned(tight)
-    if max(padded.extents.values()) > _MAX_EXTENT:
+    if max(padded.extents.values()) > MAX_EXTENT:
         raise UnsupportedError("cuBLASLt's dimensions are limited to 32 bits")
+    bases = (padded, tight) if padding_pays(tight, padded) else (tight, padded)
+    return _distinct(strategy for base in bases for strategy in fusions(base))
 
-    strategies: dict[object, Strategy] = {}
-    for base in (padded, tight) if padding_pays(tight, padded) else (tight, padded):
-        for fusion in reversed(Fusion):
-            if fusion <= _deepest_fusion(base):
-                strategy = _fusing(base, fusion)
-                strategies.setdefault(strategy.call, strategy)
-    return list(strategies.values())
+
+def strategies_to_tune(problem: Problem) -> list[Strategy]:
+    """The default first, then the aligned before the unaligned, by the cost of their copies."""
+    layouts = (tightest(problem, names) for names in ((), ("lhs",), ("rhs",), ("lhs", "rhs")))
+    others = [
+        strategy
+        for tight in layouts
+        for base in paddings(tight)
+        for strategy in fusions(base)
+        if max(base.extents.values()) <= MAX_EXTENT
+    ]
+    others.sort(key=lambda strategy: (not is_aligned(strategy), time_around_call(strategy)))
+    return _distinct([strategies_for(problem)[0], *others])
+
+
+def tightest(problem: Problem, k_contiguous: tuple[str, ...] = ()) -> Strategy:
+    """With nothing fused, and no copy but those asked for and those that the library needs."""
+    arithmetic = arithmetic_of(problem)
+    if arithmetic.input == I8:
+        # 8-bit tensor cores read both operands along K only.
+        k_contiguous = ("lhs", "rhs")
+    grouping = group_axes(problem, arithmetic, k_contiguous)
+    lengths = {group: problem.size(labels) for group, labels in grouping.groups.items()}
+    return least_padded(Strategy(problem, arithmetic, grouping, lengths, Fusion.NOTHING))
+
+
+def fusions(unfused: Strategy) -> list[Strategy]:
+    """The deepest first."""
+    deepest = _deepest_fusion(unfused)
+    return [_fusing(unfused, fusion) for fusion in reversed(Fusion) if fusion <= deepest]
+
+
+def _distinct(strategies: Iterable[Strategy]) -> list[Strategy]:
+    by_call: dict[object, Strategy] = {}
+    for strategy in strategies:
+        by_call.setdefault(strategy.call, strategy)
+    return list(by_call.values())
 
 
 def _fusing(strategy: Strategy, fusion: Fusion) -> Strategy:

@@ -6,6 +6,7 @@ Only comparisons between them decide anything.
 import math
 from typing import NamedTuple
 
+from jax_ltblas._choice.costs import BYTES_RATE, LAUNCH, pass_microseconds
 from jax_ltblas._core.dtypes import BF16, F16, F32, F64, I8
 from jax_ltblas._ops.matmul.arithmetic import uses_tf32
 from jax_ltblas._ops.matmul.padding import is_aligned
@@ -28,8 +29,7 @@ _RATES = {
     F64: _Rates(57e6, 42e6, (42e6, 42e6)),
     I8: _Rates(1300e6, 480e6, (400e6, 200e6)),
 }
-_ALIGNED_BYTES_RATE, _UNALIGNED_BYTES_RATE = 2.8e6, 1.1e6
-_LAUNCH = 2.5
+_UNALIGNED_BYTES_RATE = 1.1e6
 
 
 def _rates(strategy: Strategy) -> _Rates | None:
@@ -57,11 +57,19 @@ def _library_time(strategy: Strategy, rates: _Rates) -> float:
     flops, moved = 2 * math.prod(strategy.extents.values()), sum(_array_bytes(strategy))
     if is_aligned(strategy):
         # Only the fast kernels hide their memory traffic behind their arithmetic.
-        multiplying = max(flops / rates.library_aligned, moved / _ALIGNED_BYTES_RATE)
+        multiplying = max(flops / rates.library_aligned, moved / BYTES_RATE)
     else:
         multiplying = flops / rates.library_unaligned + moved / _UNALIGNED_BYTES_RATE
     copies = _array_bytes(strategy, copied_only=True)
-    return _LAUNCH + multiplying + sum(_LAUNCH + 2 * n / _ALIGNED_BYTES_RATE for n in copies)
+    return LAUNCH + multiplying + sum(map(pass_microseconds, copies))
+
+
+def time_around_call(strategy: Strategy) -> float:
+    """Of the copies, and of the epilogue that XLA applies."""
+    passes = _array_bytes(strategy, copied_only=True)
+    if strategy.unfused.epilogue_steps and not strategy.copies(strategy.grouping.out):
+        passes.append(_array_bytes(strategy)[-1])
+    return sum(map(pass_microseconds, passes))
 
 
 def padding_pays(tight: Strategy, padded: Strategy) -> bool:
@@ -79,6 +87,6 @@ def speedup_on_odd_operands(strategy: Strategy) -> float | None:
     odd = sum(problem.sizes[labels[-1]] % 2 for labels in operands if labels)
     if rates is None or not odd:
         return None
-    moving = sum(_array_bytes(strategy)) / _ALIGNED_BYTES_RATE
-    xla_time = 2 * _LAUNCH + problem.flops / rates.xla_odd[odd - 1] + moving
+    moving = sum(_array_bytes(strategy)) / BYTES_RATE
+    xla_time = 2 * LAUNCH + problem.flops / rates.xla_odd[odd - 1] + moving
     return xla_time / _library_time(strategy, rates)

@@ -10,7 +10,8 @@ from jax import lax
 
 from jax_ltblas._core.dtypes import scale_dtype
 from jax_ltblas._ops.matmul import call as library
-from jax_ltblas._ops.matmul.plain import apply_epilogue
+from jax_ltblas._ops.matmul.plain import apply_epilogue, plain_product
+from jax_ltblas._ops.matmul.problem import Problem
 from jax_ltblas._ops.matmul.product import Labels, Terms, positions
 from jax_ltblas._ops.matmul.strategy import Strategy
 
@@ -22,12 +23,9 @@ def execute(
     *operands: jax.Array,
 ) -> Sequence[jax.Array]:
     """The operands come in any shape that has their elements in the problem's order."""
-    problem, grouping, call = strategy.problem, strategy.grouping, strategy.call
-    product, fused = problem.product, strategy.fused.terms
-    all_labels = [product.lhs, product.rhs, *product.terms.array_labels]
-    lhs, rhs, *arrays = (
-        x.reshape(problem.shape(labels)) for x, labels in zip(operands, all_labels, strict=True)
-    )
+    grouping, call = strategy.grouping, strategy.call
+    product, fused = strategy.problem.product, strategy.fused.terms
+    lhs, rhs, *arrays = _in_shape(strategy.problem, operands)
     fused_count = len(fused.array_labels)
     terms = fused.filled(arrays[:fused_count])
 
@@ -58,6 +56,35 @@ def execute(
     if not jnp.issubdtype(product.dtype, jnp.inexact):
         value = value.astype(product.dtype)
     return [*apply_epilogue(value, *arrays[fused_count:], product=strategy.unfused), *preactivation]
+
+
+def execute_padded_on_xla(strategy: Strategy, *operands: jax.Array) -> Sequence[jax.Array]:
+    """The strategy's copies around XLA's own product."""
+    grouping, product = strategy.grouping, strategy.problem.product
+    lhs, rhs, *arrays = _in_shape(strategy.problem, operands)
+    lhs_labels, rhs_labels, out_labels = (
+        tuple(map("bmnk".index, storage.order))
+        for storage in (grouping.lhs, grouping.rhs, grouping.out)
+    )
+    packed = product.without_epilogue().replace(lhs=lhs_labels, rhs=rhs_labels, out=out_labels)
+    # Without the barriers, XLA would fuse the padding back into an unaligned product.
+    lhs, rhs = (
+        lax.optimization_barrier(_pack(strategy, x, labels, storage.order))
+        for x, labels, storage in (
+            (lhs, product.lhs, grouping.lhs),
+            (rhs, product.rhs, grouping.rhs),
+        )
+    )
+    (value,) = lax.optimization_barrier(plain_product(lhs, rhs, product=packed))
+    return apply_epilogue(_unpack(strategy, value), *arrays, product=product)
+
+
+def _in_shape(problem: Problem, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    product = problem.product
+    all_labels = [product.lhs, product.rhs, *product.terms.array_labels]
+    return [
+        x.reshape(problem.shape(labels)) for x, labels in zip(operands, all_labels, strict=True)
+    ]
 
 
 def _on_device(scale: Any, dtype: np.dtype) -> jax.Array:

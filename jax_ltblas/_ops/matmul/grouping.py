@@ -26,20 +26,23 @@ class Grouping(NamedTuple):
     lhs: Storage
     rhs: Storage
     out: Storage
+    # Which of "lhs" and "rhs" had to be contiguous along K, whatever that costs.
+    k_contiguous: tuple[str, ...]
 
     def labels(self, order: str) -> Labels:
         return _joined(self.groups, order)
 
 
-def group_axes(problem: Problem, arithmetic: Arithmetic, k_contiguous: bool) -> Grouping:
+def group_axes(problem: Problem, arithmetic: Arithmetic, k_contiguous: tuple[str, ...]) -> Grouping:
     product = problem.product
 
     def arranged(groups: Groups) -> Grouping:
         return Grouping(
             groups,
-            _storage(groups, product.lhs, "mk", k_contiguous),
-            _storage(groups, product.rhs, "nk", k_contiguous),
+            _storage(groups, product.lhs, "mk", "lhs" in k_contiguous),
+            _storage(groups, product.rhs, "nk", "rhs" in k_contiguous),
             _storage(groups, product.out, "mn", False),
+            k_contiguous,
         )
 
     def cost(grouping: Grouping) -> tuple[int, int]:

@@ -44,5 +44,16 @@ def aligned(strategy: Strategy) -> Strategy:
     return strategy.replace(extents=extents)
 
 
+def paddings(tight: Strategy) -> list[Strategy]:
+    """Every padding that might be the fastest, with repeats."""
+
+    def to_multiple(size_bytes: int) -> Strategy:
+        multiple = max(size_bytes // tight.arithmetic.input.itemsize, 1)
+        longer = {g: _round_up(tight.extents[g], multiple) for g in _contiguous_groups(tight)}
+        return tight.replace(extents=tight.extents | longer)
+
+    return [aligned(tight), to_multiple(_VECTOR_BYTES), to_multiple(_LINE_BYTES), tight]
+
+
 def is_aligned(strategy: Strategy) -> bool:
     return aligned(strategy).extents == strategy.extents

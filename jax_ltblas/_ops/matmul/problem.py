@@ -1,6 +1,7 @@
 """A product with its sizes and types, reduced to what decides how it runs."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,12 +10,17 @@ import numpy as np
 from jax import lax
 
 from jax_ltblas._core.dtypes import C64, F32
-from jax_ltblas._ops.matmul.product import Labels, Product, Terms
+from jax_ltblas._ops.matmul.product import Labels, Product, Terms, among
+
+
+def _stand_together(major: int, minor: int, labels: Labels) -> bool:
+    return (major, minor) in itertools.pairwise(labels) or not among((major, minor), labels)
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """Axes of length one are gone, and the operands' labels are in the order of their memory."""
+    """Axes of length one are gone, those that always stand together are one, and the operands'
+    labels are in the order of their memory."""
 
     product: Product
     sizes: tuple[int, ...]  # by label
@@ -31,6 +37,11 @@ class Problem:
         stored_lhs = tuple(product.lhs[axis] for axis in orders[0])
         stored_rhs = tuple(product.rhs[axis] for axis in orders[1])
         kept = [label for label in dict.fromkeys(product.out + stored_lhs) if sizes[label] != 1]
+        arrays = (stored_lhs, stored_rhs, product.out, *product.terms.array_labels)
+        for major, minor in reversed(list(itertools.pairwise(kept))):
+            if all(_stand_together(major, minor, among(labels, kept)) for labels in arrays):
+                sizes[major] *= sizes[minor]
+                kept.remove(minor)
 
         def renamed(labels: Any) -> Any:
             if not isinstance(labels, tuple):
@@ -78,11 +89,13 @@ class Problem:
         ]
         return ", ".join(parts)
 
-    def _axes(self, labels: Labels) -> str:
+    def role(self, label: int) -> str:
         product = self.product
-        roles = {"B": product.batch, "M": product.lhs_free, "N": product.rhs_free}
-        letters = (next((r for r in roles if label in roles[r]), "K") for label in labels)
-        return f"[{','.join(letters)}]"
+        roles = {"b": product.batch, "m": product.lhs_free, "n": product.rhs_free}
+        return next((role for role, labels in roles.items() if label in labels), "k")
+
+    def _axes(self, labels: Labels) -> str:
+        return f"[{','.join(map(self.role, labels)).upper()}]"
 
     def _precision(self) -> list[str]:
         precision = self.product.precision

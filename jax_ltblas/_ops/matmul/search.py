@@ -1,19 +1,22 @@
-"""Finds the algorithm for a call on first compile, and keeps it for the process."""
+"""Asks cuBLASLt for a call's algorithms: checks one, or times many."""
 
 import functools
 import threading
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jax_ltblas._choice.budget import Budget
 from jax_ltblas._choice.search import Trial, run_search
-from jax_ltblas._ops.matmul.call import MAX_WORKSPACE_BYTES, Algorithm, MatmulCall
-from jax_ltblas._runtime.gpu import free_bytes
+from jax_ltblas._ops.matmul.call import MAX_WORKSPACE_BYTES, Algorithm, Configuration, MatmulCall
+from jax_ltblas._runtime.extension import check_matmul_algorithm
+from jax_ltblas._runtime.gpu import cuda_major_version, has_room
+from jax_ltblas._runtime.libraries import load_cublaslt
 
 _REMEMBERED_CALLS = 8192
-# Beyond one set of operands: further sets for small problems, the L2 eviction buffer, workspace.
-_SEARCH_OVERHEAD_BYTES = 768 * 2**20
+_FIRST_COMPILE_SECONDS = 0.1
 
 _lock = threading.Lock()
 
@@ -22,50 +25,71 @@ class Finding(NamedTuple):
     # None if the library cannot run the call.
     algorithm: Algorithm | None
     how: str
+    microseconds: float | None = None
 
 
-def find_algorithm(call: MatmulCall, gpu: Any, library_version: int, timed: bool) -> Finding:
+def check_algorithm(call: MatmulCall, gpu: Any, configuration: Configuration | None) -> Finding:
+    """Launches nothing. With no configuration, asks whether the heuristic has any."""
+    version = load_cublaslt(cuda_major_version(gpu)).version
+    text = configuration.as_text() if configuration else ""
+    workspace, refusal = check_matmul_algorithm(gpu, call.attributes(), text, MAX_WORKSPACE_BYTES)
+    if refusal:
+        return Finding(None, refusal)
+    algorithm = Algorithm(configuration, version, workspace) if configuration else Algorithm()
+    return Finding(algorithm, str(algorithm))
+
+
+def find_algorithm(call: MatmulCall, gpu: Any, timed: bool) -> Finding:
+    """The first compile's search, which times the heuristic's list and no more."""
+    if not timed:
+        return check_algorithm(call, gpu, None)
     # Threads that meet a new problem together wait for one search, and share its winner.
     with _lock:
-        return _find(call, gpu, library_version, timed)
+        return _search_once(call, gpu)
 
 
 @functools.lru_cache(maxsize=_REMEMBERED_CALLS)
-def _find(call: MatmulCall, gpu: Any, library_version: int, timed: bool) -> Finding:
-    trials = _timed_trials(call, gpu) if timed else None
-    was_timed = trials is not None
-    if trials is None:
-        trials = _trials(call, gpu, timed=False)
-    working = [trial for trial in trials if not trial.failure]
-    if not working:
-        return Finding(None, trials[0].failure)
-    if not was_timed:
-        why = ", for want of memory to search" if timed else ""
-        return Finding(Algorithm(), f"the heuristic's algorithm{why}")
-    best = min(working, key=lambda trial: trial.microseconds)
-    return Finding(
-        Algorithm(best.algorithm, library_version, best.workspace_bytes),
-        f"the fastest of {len(working)} algorithms, at {best.microseconds:.0f} µs",
-    )
-
-
-def _trials(call: MatmulCall, gpu: Any, timed: bool) -> list[Trial]:
-    attributes = {**call.attributes(), "timed": timed, "workspace_bytes": MAX_WORKSPACE_BYTES}
-    return run_search(gpu, "ltblas_matmul_search", attributes)
-
-
-def _timed_trials(call: MatmulCall, gpu: Any) -> list[Trial] | None:
-    """None if the device has no room for the search's operands."""
-    # Asked first, since XLA's allocator waits many seconds before it refuses.
-    room = free_bytes(gpu)
-    if room is not None and room < _operand_bytes(call) + _SEARCH_OVERHEAD_BYTES:
-        return None
+def _search_once(call: MatmulCall, gpu: Any) -> Finding:
     try:
-        return _trials(call, gpu, timed=True)
+        trials = time_algorithms(call, gpu, race_seconds=_FIRST_COMPILE_SECONDS)
+    except MemoryError:
+        found = check_algorithm(call, gpu, None)
+        why = ", for want of memory to search" if found.algorithm else ""
+        return found._replace(how=found.how + why)
+    best, working = trials[0], sum(not trial.failure for trial in trials)
+    if best.failure:
+        return Finding(None, best.failure)
+    found = check_algorithm(call, gpu, Configuration.from_text(best.configuration))
+    how = f"{found.how}, the fastest of {working}" if found.algorithm else found.how
+    return Finding(found.algorithm, how, float(f"{best.microseconds:.4g}"))
+
+
+def time_algorithms(
+    call: MatmulCall,
+    gpu: Any,
+    *,
+    race_seconds: float,
+    explore_seconds: float = 0.0,
+    seeds: Sequence[Configuration] = (),
+    budget: Budget | None = None,
+) -> list[Trial]:
+    """Never empty, and the fastest first. Raises MemoryError if the operands do not fit."""
+    shortage = MemoryError("the GPU has no room for the operands of a search")
+    if not has_room(gpu, _operand_bytes(call)):
+        raise shortage
+    attributes = {
+        **call.attributes(),
+        "workspace_bytes": MAX_WORKSPACE_BYTES,
+        "seeds": ",".join(seed.as_text() for seed in seeds),
+        "explore_seconds": float(explore_seconds),
+        "race_seconds": float(race_seconds),
+    }
+    try:
+        return run_search(gpu, "ltblas_matmul_search", attributes, budget)
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        return None
+        raise shortage from error
 
 
 def _operand_bytes(call: MatmulCall) -> int:

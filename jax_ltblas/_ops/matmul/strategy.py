@@ -103,15 +103,19 @@ class Strategy:
             self.extents[minor], self.extents[major], stride[major], stride.get("b", 0)
         )
 
-    def __str__(self) -> str:
+    @property
+    def copy_notes(self) -> list[str]:
         grouping = self.grouping
         arrays = {"lhs": grouping.lhs, "rhs": grouping.rhs, "result": grouping.out}
         notes = [f"{name} transposed" for name, storage in arrays.items() if storage.transposed]
-        notes += [
+        return notes + [
             f"{group.upper()} padded to {self.extents[group]}"
             for group in "mnk"
             if self.extents[group] != self.length(group)
         ]
+
+    def __str__(self) -> str:
+        notes = self.copy_notes
         for product, place in ((self.fused, "fused"), (self.unfused, "left to XLA")):
             if steps := product.epilogue_steps:
                 notes.append(f"{' and '.join(steps)} {place}")

@@ -1,14 +1,14 @@
 """Random operands, in enough copies that none is still in L2 when its turn comes again."""
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-from jax_ltblas._bench.row import Operand
 
 OperandSet = tuple[jax.Array, ...]
 
@@ -17,13 +17,23 @@ _MAX_SETS = 1024
 _POOL_LENGTH = 4_194_301  # a prime, so that rows do not repeat
 
 
-def count_bytes(arrays: Sequence[Operand | jax.Array]) -> int:
+class Operand(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    deviation: float = 1.0
+
+
+def count_bytes(arrays: Sequence[Any]) -> int:
     return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+
+
+def shapes_of(arrays: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
 
 
 @functools.cache
 def _pool() -> jax.Array:
-    return jnp.asarray(np.random.default_rng(0).standard_normal(_POOL_LENGTH, np.float32))
+    return jax.device_put(np.random.default_rng(0).standard_normal(_POOL_LENGTH, np.float32))
 
 
 def _draw(operand: Operand, pool: jax.Array, start: jax.Array) -> jax.Array:
@@ -40,11 +50,26 @@ def _draw(operand: Operand, pool: jax.Array, start: jax.Array) -> jax.Array:
     return (values.astype(wide) / (1.001 / operand.deviation)).astype(operand.dtype)
 
 
-def operand_sets(operands: Sequence[Operand]) -> list[OperandSet]:
-    @jax.jit
+def lower_drawing(operands: Sequence[Operand]) -> jax.stages.Lowered:
+    """The program that `drawn_sets` needs, once it is compiled."""
+
     def draw(pool: jax.Array, starts: jax.Array) -> OperandSet:
         return tuple(_draw(operand, pool, starts[i]) for i, operand in enumerate(operands))
 
-    count = min(_ROTATION_BYTES // count_bytes(operands) + 2, _MAX_SETS)
-    starts = np.random.default_rng(1).integers(_POOL_LENGTH, size=(count, len(operands)))
-    return [draw(_pool(), row) for row in starts.astype(np.uint32)]
+    return jax.jit(draw).lower(_pool(), jax.ShapeDtypeStruct((len(operands),), np.uint32))
+
+
+def drawn_sets(draw: Callable[..., OperandSet], operand_count: int) -> Iterator[OperandSet]:
+    """Endless, and each with other values."""
+    rng = np.random.default_rng(1)
+    while True:
+        yield draw(_pool(), rng.integers(_POOL_LENGTH, size=operand_count, dtype=np.uint32))
+
+
+def rotation_length(operands: Sequence[Operand]) -> int:
+    return min(_ROTATION_BYTES // count_bytes(operands) + 2, _MAX_SETS)
+
+
+def operand_sets(operands: Sequence[Operand]) -> list[OperandSet]:
+    sets = drawn_sets(lower_drawing(operands).compile(), len(operands))
+    return list(itertools.islice(sets, rotation_length(operands)))

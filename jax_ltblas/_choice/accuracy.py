@@ -1,0 +1,28 @@
+"""How far a result is from the expected one."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+
+@jax.jit
+def distance(actual: Sequence[jax.Array], expected: Sequence[jax.Array]) -> jax.Array:
+    """Relative, and of the worst array; infinite where that is not a number."""
+    return functools.reduce(jnp.maximum, map(_distance, actual, expected))
+
+
+def _distance(actual: jax.Array, expected: jax.Array) -> jax.Array:
+    if jnp.issubdtype(expected.dtype, jnp.integer):
+        return jnp.mean(actual != expected, dtype=jnp.float32)
+    wide = jnp.promote_types(expected.dtype, jnp.float32)
+    error, size = (
+        jnp.abs(actual.astype(wide) - expected.astype(wide)),
+        jnp.abs(expected.astype(wide)),
+    )
+    overall = jnp.sqrt(jnp.sum(error**2) / jnp.sum(size**2))
+    # A few wrong elements would vanish in that. The worst rounding is about twice the usual.
+    worst = jnp.max(error) / jnp.max(size) / 2
+    relative = jnp.where(jnp.sum(error) == 0, 0, jnp.maximum(overall, worst))
+    return jnp.where(jnp.isnan(relative), jnp.inf, relative).astype(jnp.float32)

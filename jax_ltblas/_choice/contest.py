@@ -1,0 +1,122 @@
+"""Measures one problem's candidates whole: compiles them, checks their results and times them."""
+
+import concurrent.futures
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jax_ltblas._choice import data
+from jax_ltblas._choice.accuracy import distance
+from jax_ltblas._choice.budget import Budget
+from jax_ltblas._choice.task import PLAIN, Candidate, Contest
+from jax_ltblas._choice.timing import PAUSE_SECONDS, WALL_CLOCK_FLOOR_SECONDS, Contender, Race
+
+# XLA reports some of a handler's errors as ValueError.
+LAUNCH_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
+
+_MIN_ROUNDS, _MAX_ROUNDS = 3, 9
+_MAX_CALLS = 16
+# Longer turns than this tell no more.
+_TURN_SECONDS = 0.02
+# What the profiler adds, to each call and to a session.
+_CALL_OVERHEAD_SECONDS, _SESSION_SECONDS = 150e-6, 0.04
+# The cost of a race is only an estimate.
+_SHARE_OF_WHAT_IS_LEFT = 0.75
+# Drawing a set costs the host about as much as a call.
+_MAX_SETS = 256
+
+
+class Result(NamedTuple):
+    candidate: Candidate
+    microseconds: float | None = None
+    # Why it has no time.
+    dropped: str | None = None
+
+
+class Results(NamedTuple):
+    # XLA's comes first.
+    results: list[Result]
+    # False if the clock measured the host more than the device.
+    are_comparable: bool
+
+
+def run_contest(contest: Contest, candidates: Sequence[Candidate], budget: Budget) -> Results:
+    """Raises if the plain definition cannot run, since nothing can be checked then."""
+    entrants = [PLAIN, *candidates]
+    with budget.compiling():
+        draw, compare, compilations = _compile(contest, entrants)
+    supply = data.drawn_sets(draw, len(contest.operands))
+    results: list[Result] = []
+    programs: dict[int, Any] = {}
+    for index, (candidate, compilation) in enumerate(zip(entrants, compilations, strict=True)):
+        result = Result(candidate)
+        try:
+            program = compilation.result()
+            error = _worst_error(contest, program, programs[0], compare, supply) if index else 0
+        except LAUNCH_ERRORS as failure:
+            if candidate is PLAIN or "RESOURCE_EXHAUSTED" in str(failure):
+                raise
+            result = Result(candidate, dropped=f"it failed: {str(failure).strip()}")
+        else:
+            if error <= contest.tolerance:
+                programs[index] = program
+            else:
+                result = Result(candidate, dropped=f"its result is off by {error:.1e}")
+        results.append(result)
+
+    sets = list(itertools.islice(supply, min(data.rotation_length(contest.operands), _MAX_SETS)))
+    jax.block_until_ready(programs[0](*sets[-1]))
+    contenders = {index: Contender.of(program, sets) for index, program in programs.items()}
+    seconds, are_comparable = _time(Race(contenders, len(sets)), budget)
+    for index, time in seconds.items():
+        results[index] = results[index]._replace(microseconds=float(f"{time * 1e6:.4g}"))
+    return Results(results, are_comparable)
+
+
+def _compile(
+    contest: Contest, entrants: Sequence[Candidate]
+) -> tuple[Any, Any, list[concurrent.futures.Future[Any]]]:
+    shapes = data.shapes_of(contest.operands)
+    lowered = [jax.jit(each.run or contest.plain).lower(*shapes) for each in entrants]
+    results = data.shapes_of(lowered[0].out_info)
+    helpers = data.lower_drawing(contest.operands), distance.lower(results, results)
+    compilations = {}
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        # XLA times kernels as it compiles a product, and other compilations would disturb that.
+        for index, entrant in enumerate(entrants):
+            if entrant.implementation == "xla":
+                compilations[index] = threads.submit(lowered[index].compile)
+                concurrent.futures.wait([compilations[index]])
+        draw, compare = (threads.submit(helper.compile) for helper in helpers)
+        ordered = [
+            compilations.get(index) or threads.submit(each.compile)
+            for index, each in enumerate(lowered)
+        ]
+    return draw.result(), compare.result(), ordered
+
+
+def _worst_error(
+    contest: Contest, program: Any, plain: Any, compare: Any, supply: Iterator[data.OperandSet]
+) -> float:
+    # New operands, and the candidate first, so that no buffer it is given holds the right answer.
+    operands = next(supply)
+    return max(
+        float(compare(list(program(*case)), list(plain(*case))))
+        for case in (operands, *contest.hard_cases(operands))
+    )
+
+
+def _time(race: Race, budget: Budget) -> tuple[dict[int, float], bool]:
+    estimates = list(race.by_wall_clock(1, 1).values())
+    call_of_each = sum(estimates) + len(estimates) * _CALL_OVERHEAD_SECONDS
+    pauses = len(estimates) * 1.3 * PAUSE_SECONDS
+    seconds = _SHARE_OF_WHAT_IS_LEFT * budget.left - _SESSION_SECONDS
+    rounds = min(max(int(seconds / (2 * call_of_each + pauses)), _MIN_ROUNDS), _MAX_ROUNDS)
+    affordable = (seconds / rounds - pauses) / call_of_each
+    calls = max(int(min(affordable, _TURN_SECONDS / min(estimates), _MAX_CALLS)), 1)
+    if by_device := race.by_device(rounds, calls):
+        return by_device, True
+    by_wall = race.by_wall_clock(_MIN_ROUNDS, calls)
+    return by_wall, min(by_wall.values()) >= WALL_CLOCK_FLOOR_SECONDS

@@ -1,0 +1,104 @@
+"""What an operation supplies, so that its problems can be looked up, searched and tuned."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
+
+import jax
+
+from jax_ltblas._choice.budget import Budget
+from jax_ltblas._choice.data import Operand, OperandSet
+from jax_ltblas._table.entry import Key, Settings
+
+Computation = Callable[..., Sequence[jax.Array]]
+
+
+class StaleError(Exception):
+    """Stored settings do not hold for this problem, card or library. The message says why."""
+
+
+class Candidate(NamedTuple):
+    """One way to run a problem, whole."""
+
+    implementation: Literal["ffi", "xla"]
+    # From which `Task.restore` makes it again.
+    settings: Settings
+    description: str
+    # None for the plain definition.
+    run: Computation | None = None
+    # Which arrays, counting the operands and then the results, a handler touches with no copy in
+    # between. XLA cannot fuse a neighbour of those into anything.
+    bare_arrays: frozenset[int] = frozenset()
+
+
+PLAIN = Candidate("xla", {}, "plain JAX")
+
+
+class Rule(NamedTuple):
+    prefers_handler: bool
+    reason: str
+
+
+class Found(NamedTuple):
+    candidate: Candidate
+    # None unless a search timed it.
+    microseconds: float | None
+
+
+class Contest(Protocol):
+    """A problem as the tuner measures it."""
+
+    @property
+    def operands(self) -> Sequence[Operand]: ...
+
+    @property
+    def tolerance(self) -> float:
+        """The largest `accuracy.distance` between two right results."""
+
+    def plain(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        """The reference, and XLA's candidate."""
+
+    def hard_cases(self, operands: OperandSet) -> Sequence[OperandSet]:
+        """Variants of random operands that a candidate must also get right."""
+
+    def restore(self, implementation: str, settings: Settings) -> Candidate:
+        """As `Task.restore`."""
+
+    def candidates(
+        self, seeds: Sequence[Settings], seconds: float, budget: Budget
+    ) -> Sequence[Candidate]:
+        """A few worth timing whole, the likeliest first, picked within `seconds` of the budget.
+
+        `seeds` are earlier winners, which may be stale.
+        """
+
+
+class Task(Protocol):
+    """A problem that a handler could run. `gpu` is None when lowering on a machine without one."""
+
+    @property
+    def operation(self) -> str: ...
+
+    @property
+    def key(self) -> str:
+        """Names the problem in tables, so it must never change between releases."""
+
+    def library(self, gpu: Any) -> str:
+        """Its name and version. Raises UnsupportedError if it is unavailable."""
+
+    def rule(self, gpu: Any | None, settings: Settings | None) -> Rule:
+        """Whether the handler, with these settings or its default ones, is known to beat XLA."""
+
+    def restore(self, gpu: Any, implementation: str, settings: Settings) -> Candidate:
+        """Checks stored settings, which are untrusted. Raises StaleError."""
+
+    def find(self, gpu: Any | None, like: Settings | None, *, timed: bool, insist: bool) -> Found:
+        """A way onto the handler, quickly. Raises UnsupportedError if there is none.
+
+        It keeps what holds of `like`. With `insist`, it may go beyond what `rule` speaks of.
+        """
+
+    def contest(self, gpu: Any) -> Contest: ...
+
+
+def key_of(task: Task, gpu: Any) -> Key:
+    return Key(task.operation, task.key, gpu.device_kind, task.library(gpu))

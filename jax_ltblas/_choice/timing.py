@@ -1,0 +1,114 @@
+"""Times contenders side by side: interleaved, in shuffled rounds, on rotating operands."""
+
+import bisect
+import itertools
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jax_ltblas._choice.data import OperandSet
+from jax_ltblas._core import jax_internals
+
+# Below this, a wall clock measures how fast the host can launch.
+WALL_CLOCK_FLOOR_SECONDS = 200e-6
+# So that a small skew between the host's clock and the device's moves no kernel to another turn.
+PAUSE_SECONDS = 1e-3
+_SPAN_PREFIX = "jax_ltblas.turn "
+
+
+class Contender(NamedTuple):
+    # Starts one call on the operand set of this index.
+    launch: Callable[[int], Any]
+    wait: Callable[[Any], Any]
+
+    @classmethod
+    def of(cls, program: Callable[..., Any], sets: Sequence[OperandSet]) -> "Contender":
+        return cls(lambda index: program(*sets[index]), jax.block_until_ready)
+
+
+class Race:
+    """Gives each contender's seconds a call, as the median over rounds."""
+
+    def __init__(self, contenders: Mapping[Any, Contender], set_count: int) -> None:
+        self._contenders = contenders
+        self._indices = itertools.cycle(range(set_count))
+
+    def by_wall_clock(self, rounds: int, calls: int) -> dict[Any, float]:
+        turns = self._turns(rounds)
+        return self._medians(turns, [self._take_turn(name, calls) for name in turns], calls)
+
+    def by_device(self, rounds: int, calls: int) -> dict[Any, float] | None:
+        """The GPU's busy time. None if CUPTI is missing, or if another tool holds it."""
+        turns = self._turns(rounds)
+
+        def take_turns() -> None:
+            for number, name in enumerate(turns):
+                with jax.profiler.TraceAnnotation(f"{_SPAN_PREFIX}{number}"):
+                    self._take_turn(name, calls)
+                time.sleep(PAUSE_SECONDS)
+
+        try:
+            busy = _busy_seconds_by_turn(jax_internals.profile(take_turns, _light_profile()))
+        except jax.errors.JaxRuntimeError as error:
+            if "ALREADY_EXISTS" not in str(error):
+                raise
+            return None
+        return self._medians(turns, busy, calls) if len(busy) == len(turns) and all(busy) else None
+
+    def _turns(self, rounds: int) -> list[Any]:
+        shuffler, names = random.Random(0), list(self._contenders)
+        return [name for _ in range(rounds) for name in shuffler.sample(names, len(names))]
+
+    def _take_turn(self, name: Any, calls: int) -> float:
+        contender, start = self._contenders[name], time.perf_counter()
+        for index in itertools.islice(self._indices, calls):
+            result = contender.launch(index)
+        contender.wait(result)
+        return time.perf_counter() - start
+
+    def _medians(self, turns: list[Any], samples: list[float], calls: int) -> dict[Any, float]:
+        by_turn = list(zip(turns, samples, strict=True))
+        return {
+            name: statistics.median(sample for turn, sample in by_turn if turn == name) / calls
+            for name in self._contenders
+        }
+
+
+def _light_profile() -> Any:
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    options.host_tracer_level = 1
+    options.enable_hlo_proto = False
+    return options
+
+
+def _busy_seconds_by_turn(profile: Any) -> list[float]:
+    spans, work = [], []
+    for plane in profile.planes:
+        for line in plane.lines:
+            if plane.name.startswith("/device:GPU") and line.name.startswith("Stream"):
+                work += [(event.start_ns, event.end_ns) for event in line.events]
+            else:
+                spans += [
+                    (e.start_ns, e.end_ns) for e in line.events if e.name.startswith(_SPAN_PREFIX)
+                ]
+    work.sort()
+    margin = 0.4 * PAUSE_SECONDS * 1e9
+
+    def starting_between(start: float, end: float) -> list[tuple[float, float]]:
+        return work[bisect.bisect(work, (start - margin,)) : bisect.bisect(work, (end + margin,))]
+
+    return [covered_length(starting_between(*span)) * 1e-9 for span in sorted(spans)]
+
+
+def covered_length(intervals: list[tuple[float, float]]) -> float:
+    """The length of their union: kernels can overlap."""
+    total, reached = 0.0, float("-inf")
+    for start, end in sorted(intervals):
+        total += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return total

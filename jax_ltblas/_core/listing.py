@@ -1,0 +1,53 @@
+"""Shows rows as a table, in a terminal or a notebook. Their text is never taken as markup."""
+
+import html
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Listing(NamedTuple):
+    headings: Sequence[str]
+    # Each row's cells, and the note that goes below its last cell.
+    rows: Sequence[tuple[Sequence[str], str]]
+    footer: str = ""
+
+    def as_text(self) -> str:
+        rows = [
+            (list(map(printable, cells)), printable(note))
+            for cells, note in [(self.headings, ""), *self.rows]
+        ]
+        widths = [
+            max(len(cells[i]) for cells, _ in rows) + 2 for i in range(len(self.headings) - 1)
+        ]
+        lines = []
+        for cells, note in rows if self.rows else []:
+            lines.append("".join(map(str.ljust, cells, widths)) + cells[-1])
+            if note:
+                lines.append(" " * (sum(widths) + 2) + note)
+        return "\n".join(lines + [printable(self.footer)] * bool(self.footer))
+
+    def as_html(self) -> str:
+        def row(tag: str, cells: Sequence[str], note: str) -> str:
+            texts = [_escaped(cell) for cell in cells]
+            texts[-1] += f"<br><small>{_escaped(note)}</small>" if note else ""
+            inner = "".join(f'<{tag} style="text-align: left">{text}</{tag}>' for text in texts)
+            return f"<tr>{inner}</tr>"
+
+        body = "".join(row("td", cells, note) for cells, note in self.rows)
+        table = f"<table><thead>{row('th', self.headings, '')}</thead><tbody>{body}</tbody></table>"
+        footer = f"<p>{_escaped(self.footer)}</p>" if self.footer else ""
+        # These classes keep MathJax off any dollar signs.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{table if body else ""}{footer}</div>'
+
+
+def printable(text: str) -> str:
+    """With line breaks and terminal controls spelt out."""
+    return text if text.isprintable() else "".join(_spelt(character) for character in text)
+
+
+def _spelt(character: str) -> str:
+    return character if character.isprintable() else repr(character)[1:-1]
+
+
+def _escaped(text: str) -> str:
+    return html.escape(printable(text))

@@ -1,0 +1,66 @@
+"""A product as lookup and tuning see it."""
+
+import contextlib
+from typing import Any
+
+from jax_ltblas._choice.task import Candidate, Found, Rule, StaleError
+from jax_ltblas._core.errors import UnsupportedError
+from jax_ltblas._ops.matmul import ways
+from jax_ltblas._ops.matmul.call import Algorithm
+from jax_ltblas._ops.matmul.candidates import strategies_for
+from jax_ltblas._ops.matmul.contest import ProductContest
+from jax_ltblas._ops.matmul.key import problem_key
+from jax_ltblas._ops.matmul.problem import Problem
+from jax_ltblas._ops.matmul.rules import why_library_wins
+from jax_ltblas._ops.matmul.search import Finding, find_algorithm
+from jax_ltblas._ops.matmul.settings import strategy_in
+from jax_ltblas._runtime.gpu import compute_capability, cuda_major_version
+from jax_ltblas._runtime.libraries import load_cublaslt
+from jax_ltblas._table.entry import Settings
+
+# The default's rules rest on tensor cores that older cards lack.
+_OLDEST_RULED_CAPABILITY = (8, 0)
+_WITHOUT_GPU = Finding(Algorithm(), f"{Algorithm()}, as there is no GPU here to search")
+
+
+class ProductTask:
+    operation = "matmul"
+
+    def __init__(self, problem: Problem, addend_must_survive: bool) -> None:
+        self._problem, self._addend_must_survive = problem, addend_must_survive
+        self._strategies = strategies_for(problem)
+        self.key = problem_key(problem)
+
+    def library(self, gpu: Any) -> str:
+        return f"cuBLASLt {load_cublaslt(cuda_major_version(gpu)).dotted_version}"
+
+    def rule(self, gpu: Any | None, settings: Settings | None) -> Rule:
+        if gpu is not None and compute_capability(gpu) < _OLDEST_RULED_CAPABILITY:
+            return Rule(False, f"no measured rule covers the {gpu.device_kind}")
+        strategy = self._strategies[0] if settings is None else strategy_in(settings, self._problem)
+        if reason := why_library_wins(strategy):
+            return Rule(True, reason)
+        return Rule(False, "XLA is as fast here, and can fuse the product with its neighbours")
+
+    def restore(self, gpu: Any, implementation: str, settings: Settings) -> Candidate:
+        return ways.restore(self._problem, self._addend_must_survive, gpu, implementation, settings)
+
+    def find(self, gpu: Any | None, like: Settings | None, *, timed: bool, insist: bool) -> Found:
+        # The rule's verdict holds for the first strategy only.
+        strategies = self._strategies if insist else self._strategies[:1]
+        if like is not None:
+            # The lookup has already said what is wrong with such settings.
+            with contextlib.suppress(StaleError):
+                strategies = [strategy_in(like, self._problem), *strategies]
+        for strategy in strategies:
+            algorithm, how, time = (
+                find_algorithm(strategy.call, gpu, timed) if gpu else _WITHOUT_GPU
+            )
+            if algorithm is not None:
+                return Found(
+                    ways.on_library(strategy, algorithm, how, self._addend_must_survive), time
+                )
+        raise UnsupportedError(f"cuBLASLt has no algorithm for it on this GPU ({how})")
+
+    def contest(self, gpu: Any) -> ProductContest:
+        return ProductContest(self._problem, gpu)

@@ -1,0 +1,50 @@
+"""Strategies and algorithms as candidates, which can be run, described and stored."""
+
+import functools
+from typing import Any
+
+from jax_ltblas._choice.task import PLAIN, Candidate, StaleError
+from jax_ltblas._ops.matmul.call import Algorithm
+from jax_ltblas._ops.matmul.execute import execute, execute_padded_on_xla
+from jax_ltblas._ops.matmul.problem import Problem
+from jax_ltblas._ops.matmul.search import check_algorithm
+from jax_ltblas._ops.matmul.settings import configuration_in, settings_of, strategy_in
+from jax_ltblas._ops.matmul.strategy import Strategy
+from jax_ltblas._table.entry import Settings
+
+
+def on_library(
+    strategy: Strategy, algorithm: Algorithm, how: str, addend_must_survive: bool
+) -> Candidate:
+    problem, grouping, operand = strategy.problem, strategy.grouping, strategy.arithmetic.input
+    result = 2 + len(problem.product.terms.array_labels)
+    copied = {
+        0: strategy.copies(grouping.lhs) or problem.lhs_dtype != operand,
+        1: strategy.copies(grouping.rhs) or problem.rhs_dtype != operand,
+        result: strategy.copies(grouping.out) or strategy.unfused.epilogue_steps,
+    }
+    return Candidate(
+        "ffi",
+        settings_of(strategy, algorithm.configuration),
+        f"{strategy}; {how}",
+        functools.partial(execute, strategy, algorithm, addend_must_survive),
+        frozenset(index for index, is_copied in copied.items() if not is_copied),
+    )
+
+
+def padded_on_xla(strategy: Strategy) -> Candidate:
+    settings = {name: value for name, value in settings_of(strategy).items() if name != "fused"}
+    run = functools.partial(execute_padded_on_xla, strategy)
+    return Candidate("xla", settings, f"XLA, with {', '.join(strategy.copy_notes)}", run)
+
+
+def restore(
+    problem: Problem, addend_must_survive: bool, gpu: Any, implementation: str, settings: Settings
+) -> Candidate:
+    if implementation == "xla":
+        return padded_on_xla(strategy_in(settings, problem)) if settings else PLAIN
+    strategy, configuration = strategy_in(settings, problem), configuration_in(settings)
+    algorithm, how, _ = check_algorithm(strategy.call, gpu, configuration)
+    if algorithm is None:
+        raise StaleError(f"algorithm {configuration.id} is refused: {how}")
+    return on_library(strategy, algorithm, how, addend_must_survive)

@@ -1,0 +1,51 @@
+"""What a table knows of one problem."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+# JSON that only the operation understands.
+Settings = Mapping[str, Any]
+Origin = Literal["search", "import", "tune"]
+
+
+class Key(NamedTuple):
+    operation: str
+    problem: str
+    gpu: str
+    library: str
+
+
+class Way(NamedTuple):
+    """One way to run a problem."""
+
+    implementation: Literal["ffi", "xla"]
+    microseconds: float
+    settings: Settings
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    key: Key
+    origin: Origin
+    # In order of preference, and never empty.
+    ways: tuple[Way, ...]
+
+    def first(self, implementation: str) -> Way | None:
+        return next((way for way in self.ways if way.implementation == implementation), None)
+
+    @property
+    def is_compared_with_xla(self) -> bool:
+        return self.first("xla") is not None
+
+    @property
+    def lead(self) -> float | None:
+        """XLA's time over the handler's, if both were measured."""
+        ffi, xla = self.first("ffi"), self.first("xla")
+        return xla.microseconds / ffi.microseconds if ffi and xla else None
+
+    @property
+    def merit(self) -> tuple[Any, ...]:
+        """Decides between entries for one key. Its last part makes the order of merging moot."""
+        fastest = min(way.microseconds for way in self.ways)
+        return self.origin != "search", self.is_compared_with_xla, -fastest, repr(self)

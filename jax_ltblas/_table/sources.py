@@ -1,0 +1,54 @@
+"""The tables that a lookup consults, in order."""
+
+import functools
+import os
+import pathlib
+from typing import NamedTuple
+
+import jax
+
+from jax_ltblas._core.files import as_path
+from jax_ltblas._core.options import Options
+from jax_ltblas._table.changes import note_consulted
+from jax_ltblas._table.store import store_at
+from jax_ltblas._table.table import Table
+
+SHIPPED_PATH = pathlib.Path(__file__).with_name("h100.json")
+
+
+class Source(NamedTuple):
+    name: str
+    table: Table
+
+
+def cache_path() -> pathlib.Path:
+    if folder := os.environ.get("JAX_LTBLAS_CACHE_DIR"):
+        return as_path(folder, "JAX_LTBLAS_CACHE_DIR") / "tuning.json"
+    bases = os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")
+    # With no home folder either, writing fails and warns.
+    base = next(filter(os.path.isabs, bases), os.devnull)
+    return pathlib.Path(base, "jax_ltblas", "tuning.json")
+
+
+def must_choose_alike(options: Options) -> bool:
+    """Whether other processes must compile the same program, which local timings would not give."""
+    return options.deterministic or jax.process_count() > 1
+
+
+def user_table_path(options: Options) -> pathlib.Path | None:
+    if options.table is not None:
+        return pathlib.Path(options.table)
+    return None if must_choose_alike(options) else cache_path()
+
+
+@functools.cache
+def shipped_table() -> Table:
+    return Table.load(SHIPPED_PATH)
+
+
+def sources_for(options: Options) -> list[Source]:
+    shipped = Source("the shipped table", shipped_table())
+    if (path := user_table_path(options)) is None:
+        return [shipped]
+    note_consulted(path)
+    return [Source(str(path), store_at(path).read(required=options.table is not None)), shipped]

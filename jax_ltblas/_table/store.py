@@ -1,0 +1,137 @@
+"""A table's file, which other processes may be writing and the disk may refuse."""
+
+import functools
+import itertools
+import os
+import pathlib
+import threading
+import warnings
+from collections.abc import Callable
+
+from jax_ltblas._core.files import locked, replace_text
+from jax_ltblas._table import document
+from jax_ltblas._table.entry import Entry
+from jax_ltblas._table.table import Table
+
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+class Store:
+    def __init__(self, path: pathlib.Path) -> None:
+        self.path = path
+        self._lock = threading.RLock()
+        # The file as it was last read, why it could not be, and how to tell that it has changed.
+        self._on_disk = Table()
+        self._damage: ValueError | None = None
+        self._stamp: tuple[int, ...] | None = None
+        # What the disk refused still serves this process, and goes with the next write.
+        self._unsaved = Table()
+        self._warned: set[str] = set()
+
+    @property
+    def has_unsaved_entries(self) -> bool:
+        return len(self._unsaved) > 0
+
+    def read(self, *, required: bool) -> Table:
+        """A damaged file warns, and counts as empty. Only a `required` one raises OSError."""
+        with self._lock:
+            try:
+                self._refresh(required)
+            except OSError as error:
+                if required:
+                    raise
+                self._warn(f"The tuning table {self.path} cannot be read: {error}")
+            if self._damage:
+                self._warn(f"A tuning table is ignored, and left as it is. {self._damage}")
+            return self._with_unsaved()
+
+    def put(self, entry: Entry, replaces: Callable[[Entry], bool]) -> None:
+        """Adds an entry, unless the file now has a rival that it does not replace. Never raises."""
+        with self._lock:
+            try:
+                with locked(self.path):
+                    self._refresh(required=False)
+                    rival = self._with_unsaved()._get(entry.key)
+                    if rival is None or replaces(rival):
+                        self._unsaved = self._unsaved._replacing([entry])
+                    if self.has_unsaved_entries and not self._damage:
+                        self._write(self._with_unsaved())
+            except OSError as error:
+                self._unsaved = self._unsaved._replacing([entry])
+                self._warn(
+                    f"The tuning table {self.path} cannot be written, so new entries last only as "
+                    f"long as this process: {error.strerror or error}"
+                )
+
+    def open_for_writing(self, *, set_aside_damage: bool) -> None:
+        """Creates the file, or raises what would stop a later write."""
+        with self._lock, locked(self.path):
+            self._refresh(required=False)
+            if damage := self._damage:
+                if not set_aside_damage or isinstance(damage, document.NewerFormatError):
+                    raise damage
+                names = (pathlib.Path(f"{self.path}.damaged-{n}") for n in itertools.count(1))
+                kept = self.path.rename(next(name for name in names if not name.exists()))
+                self._warn(f"A damaged tuning table is kept as {kept}. {damage}")
+                self._refresh(required=False)
+            self._write(self._with_unsaved())
+
+    def merge(self, other: Table) -> Table:
+        """Gives the file's new contents. Raises if it is damaged, or cannot be written."""
+        with self._lock, locked(self.path):
+            self._refresh(required=False)
+            if self._damage:
+                raise self._damage
+            self._write(self._with_unsaved().merge(other))
+            return self._on_disk
+
+    def delete(self) -> bool:
+        """Whether there was a file."""
+        with self._lock:
+            self._unsaved = Table()
+            if not self.path.exists():
+                return False
+            with locked(self.path):
+                self.path.unlink(missing_ok=True)
+            return True
+
+    def _with_unsaved(self) -> Table:
+        if not self.has_unsaved_entries:
+            return self._on_disk
+        return self._on_disk._replacing(self._unsaved._listed())
+
+    def _current_stamp(self) -> tuple[int, ...]:
+        status = os.stat(self.path)
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def _refresh(self, required: bool) -> None:
+        try:
+            stamp = self._current_stamp()
+            if stamp != self._stamp:
+                try:
+                    self._on_disk, self._damage = Table.load(self.path), None
+                except ValueError as error:
+                    self._on_disk, self._damage = Table(), error
+                self._stamp = stamp
+        except _ABSENT:
+            if required:
+                raise
+            self._on_disk, self._damage, self._stamp = Table(), None, None
+
+    def _write(self, table: Table) -> None:
+        replace_text(self.path, document.encode(table._listed()))
+        self._on_disk, self._unsaved, self._stamp = table, Table(), self._current_stamp()
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=2)
+
+
+_store_at = functools.cache(Store)
+_lock = threading.Lock()
+
+
+def store_at(path: pathlib.Path) -> Store:
+    with _lock:
+        return _store_at(path)

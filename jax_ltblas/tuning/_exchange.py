@@ -1,0 +1,146 @@
+"""Turns FasterTransformer's rows into a table's entries, and back."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Sequence
+from typing import ClassVar
+
+import jax
+import numpy as np
+
+from jax_ltblas._choice.report import Report
+from jax_ltblas._choice.task import StaleError
+from jax_ltblas._core.dtypes import BF16, F16, F32, I8, I32
+from jax_ltblas._core.jax_internals import resolve_precision
+from jax_ltblas._ops.matmul.api import matmul
+from jax_ltblas._ops.matmul.call import MAX_WORKSPACE_BYTES, Configuration
+from jax_ltblas._ops.matmul.key import problem_key
+from jax_ltblas._ops.matmul.problem import Problem
+from jax_ltblas._ops.matmul.product import Product
+from jax_ltblas._ops.matmul.settings import configuration_in
+from jax_ltblas._table.entry import Entry
+from jax_ltblas.tuning._fastertransformer import NOTHING_RAN, Row
+from jax_ltblas.tuning._jobs import Job, find_jobs
+from jax_ltblas.tuning._tuner import Tuner
+
+_RESULT_DTYPES = {F32: F32, F16: F16, BF16: BF16, I8: I32}
+# The fields of a row that have their names in a configuration too.
+_SHARED_FIELDS = Configuration._fields[1:]
+
+
+@dataclasses.dataclass(frozen=True)
+class Import:
+    """What became of one row."""
+
+    _HEADINGS: ClassVar[tuple[str, ...]] = ("line", "row was", "winner", "problem, and why")
+
+    line: int
+    status: str  # "imported", "tuned afresh", "skipped" or "failed"
+    implementation: str | None
+    problem: str
+    reason: str
+
+    def _cells(self) -> tuple[str, ...]:
+        return str(self.line), self.status, self.implementation or "-", self.problem
+
+
+def import_rows(rows: Sequence[Row], tuner: Tuner) -> Report[Import]:
+    first_lines: dict[str, int] = {}
+    wanted, imports = [], {}
+    for row in rows:
+        if row.sparse or row.dtype not in _RESULT_DTYPES:
+            why = f"this release has no {'sparse' if row.sparse else row.dtype} products"
+        elif (first := first_lines.setdefault(_describe(row), row.line)) != row.line:
+            why = f"line {first} has the same problem, and comes first"
+        else:
+            wanted.append(row)
+            continue
+        imports[row.line] = Import(row.line, "skipped", None, _describe(row), why)
+    with tuner.working_on(wanted) as progress:
+        for row in progress:
+            imports[row.line] = _import_row(row, tuner)
+    return Report((imports[row.line] for row in rows), tuner.summary)
+
+
+def _describe(row: Row) -> str:
+    batch = f"{row.batch} of " if row.batch > 1 else ""
+    return f"{batch}{row.m}×{row.n}×{row.k} product, {row.dtype}"
+
+
+def _operands(batch: int, m: int, n: int, k: int, dtype: np.dtype) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(shape, dtype) for shape in ((batch, m, k), (batch, k, n))]
+
+
+def _import_row(row: Row, tuner: Tuner) -> Import:
+    became = functools.partial(Import, row.line, problem=_describe(row))
+    multiply = functools.partial(
+        matmul,
+        precision="default",
+        preferred_element_type=_RESULT_DTYPES[row.dtype],
+        implementation="ffi",
+    )
+    jobs, settled = find_jobs(multiply, _operands(row.batch, row.m, row.n, row.k, row.dtype))
+    if not jobs:
+        return became("failed", None, reason=settled[0].reason)
+    try:
+        winner, reason = _try_algorithm(row, jobs[0], tuner)
+        return became("imported", winner, reason=reason)
+    except StaleError as error:
+        outcome = tuner.measure(jobs[0])
+        if outcome.ffi_microseconds is None and outcome.xla_microseconds is None:
+            return became("failed", None, reason=f"{error}; {outcome.reason}")
+        return became("tuned afresh", outcome.implementation, reason=str(error))
+
+
+def _try_algorithm(row: Row, job: Job, tuner: Tuner) -> tuple[str, str]:
+    """Stores it and says how it did, or raises StaleError."""
+    if row.milliseconds >= NOTHING_RAN:
+        raise StaleError("no algorithm ran when the file was written")
+    if row.stages == -1:
+        raise StaleError(f"{row.algo_id} is an id of cublasGemmEx, which cuBLASLt cannot replay")
+    values = {name: getattr(row, name) or 0 for name in _SHARED_FIELDS}
+    if values["split_k"] in (0, 1):
+        values |= {"split_k": 1, "reduction_scheme": 0}
+    algorithm = Configuration(row.algo_id, **values).without_defaults()
+    outcome = tuner.measure(job, only={"algorithm": algorithm})
+    if len(outcome.candidates) < 2:
+        raise StaleError(f"algorithm {row.algo_id} could not be tried")
+    xla, tried = outcome.candidates
+    if tried.dropped:
+        raise StaleError(f"algorithm {row.algo_id} is dropped, as {tried.dropped}")
+    times = f"{tried.microseconds:.1f} µs, and XLA {xla.microseconds:.1f} µs"
+    return outcome.implementation, f"algorithm {row.algo_id} is accurate here; it takes {times}"
+
+
+def row_of(entry: Entry) -> Row:
+    """Raises ValueError, with the cause, where the format cannot say what the entry does."""
+    way, problem = entry.first("ffi"), entry.key.problem
+    sizes = {name: int(size) for name, size in re.findall(r"\b([bmnk])=([1-9]\d{0,9})\b", problem)}
+    batch, m, n, k = (sizes.get(name, 1) for name in "bmnk")
+    dtypes = [dtype for dtype in _RESULT_DTYPES if _plain_key(batch, m, n, k, dtype) == problem]
+    if entry.key.operation != "matmul" or not dtypes:
+        raise ValueError("the format has only plain products [M,K] @ [K,N]")
+    if way is None:
+        raise ValueError("it has no algorithm of cuBLASLt's")
+    if set(way.settings) != {"algorithm"}:
+        raise ValueError("its algorithm is for padded or transposed operands")
+    try:
+        configuration = configuration_in(way.settings)
+    except StaleError as error:
+        raise ValueError(str(error)) from None
+    return Row(
+        *(batch, m, n, k, dtypes[0], configuration.id),
+        sparse=False,
+        milliseconds=way.microseconds / 1000,
+        # A table does not record what is needed. FasterTransformer has this much, too.
+        workspace_bytes=MAX_WORKSPACE_BYTES,
+        **{name: getattr(configuration, name) for name in _SHARED_FIELDS},
+    )
+
+
+def _plain_key(batch: int, m: int, n: int, k: int, dtype: np.dtype) -> str:
+    labels = (0, 1, 3), (0, 3, 2), (0, 1, 2)
+    product = Product(*labels, _RESULT_DTYPES[dtype], resolve_precision("default"))
+    operands = _operands(batch, m, n, k, dtype)
+    return problem_key(Problem.of(product, operands, [range(3), range(3)]))

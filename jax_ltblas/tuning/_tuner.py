@@ -1,0 +1,173 @@
+"""Measures problems one at a time, and stores each as soon as it is done."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import math
+import numbers
+import pathlib
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+
+from jax_ltblas._choice.budget import Budget
+from jax_ltblas._choice.contest import LAUNCH_ERRORS, Results, run_contest
+from jax_ltblas._choice.data import count_bytes, shapes_of
+from jax_ltblas._choice.task import key_of
+from jax_ltblas._core.errors import UnsupportedError
+from jax_ltblas._core.files import PathLike, as_path
+from jax_ltblas._runtime.gpu import has_room, local_gpu
+from jax_ltblas._table.changes import announce_change
+from jax_ltblas._table.entry import Entry, Key, Settings
+from jax_ltblas._table.sources import cache_path, shipped_table
+from jax_ltblas._table.store import store_at
+from jax_ltblas._table.table import Table
+from jax_ltblas.tuning._jobs import Job
+from jax_ltblas.tuning._outcome import Outcome, judge
+
+T = TypeVar("T")
+
+# The rest of a budget goes to checking the finalists, and to timing them whole.
+_SEARCH_SHARE = 0.6
+_LONG_RUN_SECONDS = 2
+# Two sets of operands in rotation, one to check on, and a padded copy; likewise results.
+_COPIES_IN_MEMORY = 4
+
+# Tuners that overlapped would time each other.
+_one_at_a_time = threading.Lock()
+
+
+def check_budget(budget: Any) -> float:
+    if isinstance(budget, bool) or not isinstance(budget, numbers.Real):
+        raise TypeError(f"budget must be a number of seconds, not {type(budget).__name__}")
+    if not 0 < float(budget) < math.inf:
+        raise ValueError(f"budget must be a positive, finite number of seconds, not {budget}")
+    return float(budget)
+
+
+class Tuner:
+    def __init__(self, budget: float, table: PathLike | None) -> None:
+        self._seconds = check_budget(budget)
+        self._is_named = table is not None
+        self.path: pathlib.Path = cache_path() if table is None else as_path(table, "table")
+        self._store = store_at(self.path)
+        self._entries: list[Entry] = []
+        if jax.process_count() > 1:
+            raise UnsupportedError(
+                "the hosts of one job would tune to different programs. Tune in a single process "
+                "with table=path, and give every host that table with lt.options(table=path)."
+            )
+
+    @property
+    def table(self) -> Table:
+        """What this tuner has measured."""
+        return Table._of(self._entries)
+
+    @property
+    def is_saved(self) -> bool:
+        return not self._store.has_unsaved_entries
+
+    @property
+    def summary(self) -> str:
+        count = len(self._entries)
+        tuned = f"{count} {'problem is' if count == 1 else 'problems are'} tuned"
+        if not count:
+            return "Nothing was tuned."
+        if not self.is_saved:
+            return f"{tuned} for this process, but {self.path} could not be written."
+        return f"{tuned}, and stored in {self.path}."
+
+    def has_tuned(self, job: Job) -> bool:
+        return any(entry.origin == "tune" for entry in self._earlier(job, self._user_table()))
+
+    @contextlib.contextmanager
+    def working_on(
+        self, items: Sequence[T], order: Callable[[T], Any] | None = None
+    ) -> Iterator[Iterable[T]]:
+        """Shows progress over the items. However it ends, what is finished takes effect."""
+        from tqdm.auto import tqdm  # Slow to import.
+
+        self._open(is_idle=not items)
+        items = sorted(items, key=order) if order else items
+        is_short = len(items) * self._seconds < _LONG_RUN_SECONDS
+        try:
+            with tqdm(items, desc="Tuning", unit="problem", disable=is_short) as progress:
+                yield progress
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note(self.summary)
+            raise
+        finally:
+            if self._entries:
+                announce_change(self.path)
+
+    def measure(self, job: Job, only: Settings | None = None) -> Outcome:
+        """With `only`, times just those settings against XLA, or raises StaleError."""
+        gpu = local_gpu()
+        # A fresh thread is outside the caller's contexts, and leaves this one free for Ctrl-C.
+        with _one_at_a_time, concurrent.futures.ThreadPoolExecutor(1) as thread:
+            try:
+                key, seeds = key_of(job.task, gpu), self._seeds(job)
+                budget = Budget(self._seconds)
+                future = thread.submit(_compete, job, gpu, budget, seeds, only)
+                try:
+                    results = future.result()
+                finally:
+                    budget.cancel()
+            except (UnsupportedError, MemoryError, *LAUNCH_ERRORS) as error:
+                return self._untuned(Outcome(job.problem, "untuned", str(error).strip()))
+            outcome, ways = judge(job, results)
+            outcome = dataclasses.replace(
+                outcome, seconds=budget.spent, compile_seconds=budget.compile_seconds
+            )
+        if not ways:
+            return outcome if only else self._untuned(outcome)
+        entry = Entry(key, "import" if only else "tune", ways)
+        # An imported algorithm has not met the table's, so it must not displace a faster one.
+        self._store.put(entry, lambda rival: not only or entry.merit > rival.merit)
+        self._entries.append(entry)
+        return outcome
+
+    @staticmethod
+    def _untuned(outcome: Outcome) -> Outcome:
+        warnings.warn(f"The {outcome.problem} is not tuned: {outcome.reason}", stacklevel=2)
+        return outcome
+
+    def _open(self, is_idle: bool) -> None:
+        if self._is_named:
+            # Failing now wastes no measurement.
+            if not is_idle or not self.path.is_file():
+                self._store.open_for_writing(set_aside_damage=False)
+        elif not is_idle:
+            # The first entry will meet the same error, and warn of it.
+            with contextlib.suppress(OSError):
+                self._store.open_for_writing(set_aside_damage=True)
+
+    def _user_table(self) -> Table:
+        return self._store.read(required=False)
+
+    def _seeds(self, job: Job) -> list[Settings]:
+        entries = (e for t in (self._user_table(), shipped_table()) for e in self._earlier(job, t))
+        return [way.settings for entry in entries if (way := entry.first("ffi"))]
+
+    @staticmethod
+    def _earlier(job: Job, table: Table) -> list[Entry]:
+        gpu = local_gpu()
+        assert gpu is not None
+        return table._for_any_library(Key(job.task.operation, job.task.key, gpu.device_kind, ""))
+
+
+def _compete(
+    job: Job, gpu: Any, budget: Budget, seeds: Sequence[Settings], only: Settings | None
+) -> Results:
+    contest = job.task.contest(gpu)
+    with jax.default_device(gpu), jax.enable_x64(job.uses_x64):
+        results = jax.eval_shape(contest.plain, *shapes_of(contest.operands))
+        if not has_room(gpu, _COPIES_IN_MEMORY * count_bytes([*contest.operands, *results])):
+            raise MemoryError(f"the GPU has no room for {_COPIES_IN_MEMORY} copies of its arrays")
+        if only is not None:
+            return run_contest(contest, [contest.restore("ffi", only)], budget)
+        seconds = _SEARCH_SHARE * budget.left
+        return run_contest(contest, contest.candidates(seeds, seconds, budget), budget)

@@ -1,0 +1,16 @@
+#include "plans/matmul_configuration.h"
+
+#include "check.h"
+
+using namespace ltblas;
+
+int main() {
+  const MatmulConfiguration configuration = {66, 10, -2, 0, 0, 3, 35, 0, 7};
+  Check(FormatConfiguration(configuration) == "66 10 -2 0 0 3 35 0 7");
+  Check(ParseConfiguration(FormatConfiguration(configuration)) == configuration);
+  for (const char* text :
+       {"", "1 2 3", "1 2 3 4 5 6 7 8 9 10", "1 2 3 4 5 6 7 8 x", "1 2 3 4 5 6 7 8 2147483648"}) {
+    Check(Throws("must be 9 integers", [&] { ParseConfiguration(text); }));
+  }
+  Summarise();
+}

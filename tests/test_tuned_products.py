@@ -1,0 +1,187 @@
+"""Tuning products with cuBLASLt, and running what it stored."""
+
+import functools
+import json
+import runpy
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import jax_ltblas as lt
+from jax_ltblas._ops.matmul import search, ways
+from jax_ltblas._ops.matmul.call import Configuration
+from jax_ltblas._ops.matmul.candidates import strategies_for
+from jax_ltblas._runtime.extension import statistics
+from jax_ltblas._runtime.gpu import local_gpu
+from jax_ltblas._table.sources import shipped_table
+from jax_ltblas.tuning._jobs import find_jobs
+
+from support.numbers import assert_close, normal, small_integers, wide
+from support.processes import TESTS, run
+from support.replay import replaying
+from support.ways import cpu, running
+
+gpu = pytest.mark.gpu
+
+
+def layer_and_gradient(x, w, bias):
+    y, pullback = jax.vjp(functools.partial(lt.linear, activation="gelu"), x, w / 64, bias)
+    return y, pullback(y)[0]
+
+
+@gpu
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(
+    ("f", "shapes", "dtype"),
+    [
+        (layer_and_gradient, [(4, 64, 192), (192, 256), (256,)], "bfloat16"),
+        (lt.matmul, [(1537, 1539), (1539, 1535)], "float16"),
+        (lt.matmul, [(1024,), (1024, 384)], "float16"),
+        (lt.matmul, [(3, 48, 512), (3, 512, 40)], "float32"),
+        (lt.matmul, [(40, 64), (64, 24)], "float64"),
+        (functools.partial(lt.matmul, precision="highest"), [(33, 35), (35, 37)], "complex64"),
+        (
+            functools.partial(lt.matmul, preferred_element_type="int32"),
+            [(48, 64), (64, 32)],
+            "int8",
+        ),
+        (
+            lambda a, b, c: lt.gemm(a, b, c, beta=a[0, 0]),
+            [(16, 4096), (4096, 64), (16, 64)],
+            "bfloat16",
+        ),
+    ],
+)
+def test_tuned_products_are_right_and_search_nothing(f, shapes, dtype):
+    operands = [small_integers(shape, dtype) for shape in shapes]
+    report = lt.tune(f, *operands, budget=0.5)
+    assert len(report.table) == len(report) > 0, report
+    assert [c for outcome in report for c in outcome.candidates if c.dropped] == []
+    with cpu(), lt.options(implementation="xla"):
+        expected = jax.device_get(jax.jit(f)(*operands))
+    before = statistics()
+    for way in ("auto", "ffi"):
+        with running(way), lt.options(on_miss="error"):
+            assert all("tuned (" in entry.reason for entry in lt.explain(f, *operands))
+            jax.tree.map(assert_close, jax.jit(f)(*operands), jax.tree.map(wide, expected))
+    assert all(statistics()[name] == before[name] for name in ("searches", "algorithms_refused"))
+
+
+@gpu
+def test_explored_algorithms_keep_partial_sums_wide():
+    a = np.tile(np.repeat(np.float16([32, -32]), 4096), (16, 1))
+    b = np.ones((8192, 16), np.float16)
+    (job,), _ = find_jobs(lt.matmul, (a, b))
+    (strategy, *_), card = strategies_for(job.task._problem), local_gpu()
+    trials = search.time_algorithms(strategy.call, card, race_seconds=0.1, explore_seconds=3)
+    assert [trial for trial in trials if trial.is_suggested and trial.failure] == []
+    explored = [Configuration.from_text(t.configuration) for t in trials if not t.failure]
+    assert len(explored) > sum(trial.is_suggested for trial in trials) + 20
+    assert len({configuration.split_k for configuration in explored}) > 2
+
+    algorithms = [search.check_algorithm(strategy.call, card, c).algorithm for c in explored[:400]]
+    runs = [ways.on_library(strategy, algorithm, "", True).run for algorithm in algorithms]
+    with running("ffi"):
+        results = jax.device_get(jax.jit(lambda a, b: [each(a, b) for each in runs])(a, b))
+    np.testing.assert_array_equal(results, 0)
+
+
+@gpu
+@pytest.mark.filterwarnings("ignore:.*is ignored")
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [("id", "algorithm 9999 is refused"), ("version", "as it is for cuBLASLt 11.0.0")],
+)
+def test_a_bad_stored_algorithm_is_ignored_with_a_reason(fault, reason, cache, tmp_path):
+    a = small_integers((96, 96), "float16")
+    with running("ffi"):
+        assert_close(jax.jit(lambda a: lt.matmul(a, a))(a), wide(a) @ wide(a))
+    document = json.loads(cache.read_text())
+    (entry,) = document["entries"]
+    if fault == "id":
+        entry["ways"][0]["settings"]["algorithm"]["id"] = 9999
+    else:
+        entry["library"] = "cuBLASLt 11.0.0"
+    (tmp_path / "bad.json").write_text(json.dumps(document))
+    with running("ffi"), lt.options(table=tmp_path / "bad.json"):
+        assert reason in lt.explain(lt.matmul, a, a)[0].reason
+        assert_close(lt.matmul(a, a), wide(a) @ wide(a))
+        with lt.options(on_miss="error"), pytest.raises(lt.TuningMissError, match=reason):
+            lt.matmul(a, a)
+
+
+@gpu
+def test_a_jitted_function_takes_up_the_tuned_strategy(cache):
+    a = small_integers((104, 104), "float16")
+    square = jax.jit(lambda a: lt.matmul(a, a))
+    with running("ffi"), lt.options(on_miss="heuristic"):
+        assert 'algorithm = ""' in square.lower(a).as_text()
+        lt.tune(square, a, budget=0.2)
+        assert 'algorithm = ""' not in square.lower(a).as_text()
+        assert_close(square(a), wide(a) @ wide(a))
+
+
+@gpu
+def test_under_the_user_s_profiler_it_stores_no_doubtful_verdict(tmp_path):
+    a = normal((64, 64), "float16")
+    with jax.profiler.trace(tmp_path):
+        report = lt.tune(lt.matmul, a, a, budget=0.2)
+    (outcome,), (entry,) = report, report.table._listed()
+    # On a busy card, even this product can be slow enough for a wall clock.
+    assert entry.is_compared_with_xla == (outcome.implementation != "untuned")
+    assert min(candidate.microseconds for candidate in outcome.candidates) > 10
+
+
+def in_a_new_process(*arguments, **environment):
+    return json.loads(run(sys.executable, TESTS / "scripts/step.py", *arguments, **environment))
+
+
+@gpu
+def test_a_later_process_searches_nothing_and_hits_the_compilation_cache(tmp_path):
+    settings = {
+        "JAX_LTBLAS_IMPLEMENTATION": "ffi",
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    first, second = in_a_new_process(**settings), in_a_new_process(**settings)
+    assert (first["searches"] > 0, first["cache_hit"]) == (True, False)
+    assert (second["searches"], second["cache_hit"], second["algorithms_refused"]) == (0, True, 0)
+    assert second["launches"] > 0
+    assert second["digests"] == first["digests"]
+
+
+@gpu
+def test_deterministic_gives_the_same_bits_whatever_the_cache_holds(cache):
+    first = in_a_new_process(JAX_LTBLAS_DETERMINISTIC="1")
+    second = in_a_new_process("fill-the-cache", JAX_LTBLAS_DETERMINISTIC="1")
+    assert len(set(first["digests"] + second["digests"])) == 1
+    assert (first["searches"], first["runs_on"]) == (0, ["ffi"])
+    assert first["launches"] > 0
+    assert len(lt.tuning.Table.load(cache)) > 0
+
+
+@pytest.fixture(scope="module")
+def models():
+    return runpy.run_path(str(TESTS.parent / "tools/tune_shipped_table.py"))["models"]()
+
+
+def test_the_shipped_table_has_the_models_problems(models):
+    with replaying():
+        jobs, _ = find_jobs(*models)
+    shipped = list(shipped_table()._listed())
+    assert {job.task.key for job in jobs} == {entry.key.problem for entry in shipped}
+    assert all(entry.origin == "tune" and entry.lead for entry in shipped)
+
+
+@gpu
+@pytest.mark.filterwarnings("error:.*is ignored")
+def test_the_shipped_algorithms_hold_on_their_card(models):
+    function, arguments = models
+    (job, *_), _ = find_jobs(function, arguments)
+    machine = local_gpu().device_kind, job.task.library(local_gpu())
+    is_their_card = machine == next(shipped_table()._listed()).key[2:]
+    with lt.options(implementation="ffi", on_miss="error"):
+        runners = {entry.implementation for entry in lt.explain(function, *arguments)}
+    assert runners == {"ffi" if is_their_card else "missing"}
