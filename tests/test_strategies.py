@@ -132,9 +132,7 @@ def test_every_strategy_is_right_and_survives_a_table(way, f, shapes, dtype):
         assert configuration_in(stored) == Configuration(7, split_k=2)
     runs = [ways.on_library(strategy, Algorithm(), "", True).run for strategy in strategies]
     with running(way):
-        operands = next(
-            data.drawn_sets(data.lower_drawing(contest.operands).compile(), len(shapes))
-        )
+        operands = next(data.drawn_sets(contest.operands))
         cases = jax.device_get([operands, *contest.hard_cases(operands)])
         all_results = jax.jit(lambda *xs: [run(*xs) for run in runs])
         results = jax.device_get([all_results(*case) for case in cases])

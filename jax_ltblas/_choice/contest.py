@@ -1,6 +1,5 @@
 """Measures one problem's candidates whole: compiles them, checks their results and times them."""
 
-import concurrent.futures
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -44,57 +43,37 @@ class Results(NamedTuple):
 
 def run_contest(contest: Contest, candidates: Sequence[Candidate], budget: Budget) -> Results:
     """Raises if the plain definition cannot run, since nothing can be checked then."""
-    entrants = [PLAIN, *candidates]
+    shapes = data.shapes_of(contest.operands)
+    # One at a time: XLA times kernels as it compiles, and other compilations would disturb that.
     with budget.compiling():
-        draw, compare, compilations = _compile(contest, entrants)
-    supply = data.drawn_sets(draw, len(contest.operands))
-    results: list[Result] = []
-    programs: dict[int, Any] = {}
-    for index, (candidate, compilation) in enumerate(zip(entrants, compilations, strict=True)):
-        result = Result(candidate)
+        plain = jax.jit(contest.plain).lower(*shapes).compile()
+        compare = distance.lower(*[data.shapes_of(plain.out_info)] * 2).compile()
+        supply = data.drawn_sets(contest.operands)
+    jax.block_until_ready(plain(*next(supply)))
+
+    results, programs = [Result(PLAIN)], {0: plain}
+    for index, candidate in enumerate(candidates, 1):
         try:
-            program = compilation.result()
-            error = _worst_error(contest, program, programs[0], compare, supply) if index else 0
+            with budget.compiling():
+                program = jax.jit(candidate.run or contest.plain).lower(*shapes).compile()
+            error = _worst_error(contest, program, plain, compare, supply)
+            dropped = None if error <= contest.tolerance else f"its result is off by {error:.1e}"
         except LAUNCH_ERRORS as failure:
-            if candidate is PLAIN or "RESOURCE_EXHAUSTED" in str(failure):
+            # That says nothing about the candidate.
+            if "RESOURCE_EXHAUSTED" in str(failure):
                 raise
-            result = Result(candidate, dropped=f"it failed: {str(failure).strip()}")
-        else:
-            if error <= contest.tolerance:
-                programs[index] = program
-            else:
-                result = Result(candidate, dropped=f"its result is off by {error:.1e}")
-        results.append(result)
+            dropped = f"it failed: {str(failure).strip()}"
+        results.append(Result(candidate, dropped=dropped))
+        if not dropped:
+            programs[index] = program
 
     sets = list(itertools.islice(supply, min(data.rotation_length(contest.operands), _MAX_SETS)))
-    jax.block_until_ready(programs[0](*sets[-1]))
+    jax.block_until_ready(sets[-1])
     contenders = {index: Contender.of(program, sets) for index, program in programs.items()}
     seconds, are_comparable = _time(Race(contenders, len(sets)), budget)
     for index, time in seconds.items():
         results[index] = results[index]._replace(microseconds=float(f"{time * 1e6:.4g}"))
     return Results(results, are_comparable)
-
-
-def _compile(
-    contest: Contest, entrants: Sequence[Candidate]
-) -> tuple[Any, Any, list[concurrent.futures.Future[Any]]]:
-    shapes = data.shapes_of(contest.operands)
-    lowered = [jax.jit(each.run or contest.plain).lower(*shapes) for each in entrants]
-    results = data.shapes_of(lowered[0].out_info)
-    helpers = data.lower_drawing(contest.operands), distance.lower(results, results)
-    compilations = {}
-    with concurrent.futures.ThreadPoolExecutor() as threads:
-        # XLA times kernels as it compiles a product, and other compilations would disturb that.
-        for index, entrant in enumerate(entrants):
-            if entrant.implementation == "xla":
-                compilations[index] = threads.submit(lowered[index].compile)
-                concurrent.futures.wait([compilations[index]])
-        draw, compare = (threads.submit(helper.compile) for helper in helpers)
-        ordered = [
-            compilations.get(index) or threads.submit(each.compile)
-            for index, each in enumerate(lowered)
-        ]
-    return draw.result(), compare.result(), ordered
 
 
 def _worst_error(

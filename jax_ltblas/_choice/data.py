@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -50,20 +50,16 @@ def _draw(operand: Operand, pool: jax.Array, start: jax.Array) -> jax.Array:
     return (values.astype(wide) / (1.001 / operand.deviation)).astype(operand.dtype)
 
 
-def lower_drawing(operands: Sequence[Operand]) -> jax.stages.Lowered:
-    """The program that `drawn_sets` needs, once it is compiled."""
+def drawn_sets(operands: Sequence[Operand]) -> Iterator[OperandSet]:
+    """Endless, and each with other values. This call does all the compiling."""
 
     def draw(pool: jax.Array, starts: jax.Array) -> OperandSet:
         return tuple(_draw(operand, pool, starts[i]) for i, operand in enumerate(operands))
 
-    return jax.jit(draw).lower(_pool(), jax.ShapeDtypeStruct((len(operands),), np.uint32))
-
-
-def drawn_sets(draw: Callable[..., OperandSet], operand_count: int) -> Iterator[OperandSet]:
-    """Endless, and each with other values."""
     rng = np.random.default_rng(1)
-    while True:
-        yield draw(_pool(), rng.integers(_POOL_LENGTH, size=operand_count, dtype=np.uint32))
+    starts = functools.partial(rng.integers, _POOL_LENGTH, size=len(operands), dtype=np.uint32)
+    program = jax.jit(draw).lower(_pool(), starts()).compile()
+    return (program(_pool(), starts()) for _ in itertools.count())
 
 
 def rotation_length(operands: Sequence[Operand]) -> int:
@@ -71,5 +67,4 @@ def rotation_length(operands: Sequence[Operand]) -> int:
 
 
 def operand_sets(operands: Sequence[Operand]) -> list[OperandSet]:
-    sets = drawn_sets(lower_drawing(operands).compile(), len(operands))
-    return list(itertools.islice(sets, rotation_length(operands)))
+    return list(itertools.islice(drawn_sets(operands), rotation_length(operands)))
