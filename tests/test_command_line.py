@@ -74,6 +74,7 @@ def test_bad_arguments(arguments, message, capsys):
         "m\tn\tk\ttrans_b\n1\t2\t3\t1\n".encode("utf-16"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*columns are ignored")
 def test_shapes_files_as_people_save_them(data, tmp_path):
     (tmp_path / "shapes.csv").write_bytes(data)
     assert read_shapes(tmp_path / "shapes.csv") == [Shape(1, 2, 3, False, True)]
@@ -84,6 +85,7 @@ def test_shapes_files_as_people_save_them(data, tmp_path):
     [
         ("", "no line names the columns"),
         ("m,n,k\n", "no shapes"),
+        ("m,n,k,M\n1,2,3,4\n", "two columns are named m"),
         ("m,n,k\n1,2,3\n1,2\n", "line 3: the row ends before its k"),
         ("m,n,k\n1,024,2,3\n", "line 2: more cells"),
         ("m,n,k\n1,0,3\n", "line 2: n must be a positive integer, not '0'"),
@@ -95,6 +97,12 @@ def test_bad_shapes_files(text, message, tmp_path):
     (tmp_path / "shapes.csv").write_text(text)
     with pytest.raises(ValueError, match=rf"shapes\.csv.*{message}"):
         read_shapes(tmp_path / "shapes.csv")
+
+
+def test_columns_that_are_ignored_are_named(tmp_path):
+    (tmp_path / "shapes.csv").write_text("batch,m,n,k,Transpose B\n8,1,2,3,1\n")
+    with pytest.warns(UserWarning, match=r"ignored: \['batch'\]"):
+        assert read_shapes(tmp_path / "shapes.csv") == [Shape(1, 2, 3, False, True)]
 
 
 def test_overlapping_kernels_count_once():

@@ -115,7 +115,7 @@ def test_written_rows_read_back(rows, read):
     assert read(format_fastertransformer(rows, with_shapes=True)) == rows
 
 
-@pytest.mark.filterwarnings("ignore:.*skipped")
+@pytest.mark.filterwarnings("ignore:.*(skipped|ignored)")
 @pytest.mark.parametrize(
     ("reader", "text"),
     [(read_fastertransformer, "\n".join(LINES)), (read_shapes, "Title\nM;N;K\n1;2;3\n4;5;6\n")],
@@ -149,6 +149,7 @@ def test_a_huge_file_is_refused_unread(reader, tmp_path):
     ],
     ids=["many rows", "one long word", "a wide header"],
 )
+@pytest.mark.filterwarnings("ignore:.*ignored")
 def test_load_time_is_linear(reader, make, tmp_path):
     def seconds(count):
         (tmp_path / "file").write_text(make(count))

@@ -124,14 +124,36 @@ def test_on_miss(world, cache):
     assert not cache.exists()
 
 
-def test_a_refused_entry_is_ignored_with_a_reason_and_replaced(cache):
-    table_of(won_by("refused")).save(cache)
-    with pytest.warns(UserWarning, match=r"tuning\.json is ignored, as the library refuses it"):  # noqa: PT031
-        with lt.options(on_miss="error"), pytest.raises(lt.TuningMissError, match="refuses it"):
-            what_runs()
+@pytest.mark.filterwarnings("ignore:.*is ignored")
+def test_a_refused_entry_is_ignored_with_a_reason(cache):
+    table_of(won_by("refused"), entry(("refused", 5), size=9, origin="search")).save(cache)
+    with lt.options(on_miss="error"), pytest.raises(lt.TuningMissError, match="refuses it"):
+        what_runs()
+    with pytest.warns(UserWarning, match=r"tuning\.json is ignored, as the library refuses it"):
         assert "refuses it" in reason()
-    assert what_runs() == "searched"
-    assert Table.load(cache) == table_of(won_by("searched", origin="search"))
+    assert what_runs() == what_runs(size=9) == "searched"
+    # A search replaces only its own kind.
+    searched = entry(("searched", 5), size=9, origin="search")
+    assert Table.load(cache) == table_of(won_by("refused"), searched)
+
+
+def test_a_search_entry_hides_no_verdict(cache, ship):
+    ship(entry(("plain", 5), ("shipped", 10)))
+    table_of(entry(("cached", 50), origin="search")).save(cache)
+    assert what_runs() == "plain"
+    with lt.options(implementation="ffi"):
+        assert what_runs() == "cached"
+
+
+def test_an_unsaved_search_gives_way_to_a_later_tuning(cache):
+    cache.write_text("damaged")
+    with pytest.warns(UserWarning, match="is ignored"):
+        assert what_runs() == "searched"
+    table_of(won_by("tuned")).save(cache)
+    assert [what_runs(size=size) for size in (8, 9)] == ["tuned", "searched"]
+    assert Table.load(cache) == table_of(
+        won_by("tuned"), entry(("searched", 5), size=9, origin="search")
+    )
 
 
 def test_a_refused_entry_gives_way_to_the_shipped_one(cache, ship):
@@ -214,6 +236,9 @@ def test_a_damaged_table_warns_and_is_kept(damage, place, cache, named):
     table = path if place == "named" else None
     with lt.options(table=table), pytest.warns(UserWarning, match=path.name):
         assert what_runs() == "searched"
+    cause = f"a table is ignored: .*{path.name}"
+    with lt.options(table=table, on_miss="error"), pytest.raises(lt.TuningMissError, match=cause):
+        what_runs(size=9)
     assert path.read_bytes() == data
 
 

@@ -10,7 +10,9 @@ import pytest
 import jax_ltblas as lt
 from jax_ltblas._choice import data
 from jax_ltblas._choice.accuracy import distance
-from jax_ltblas._choice.task import StaleError
+from jax_ltblas._choice.budget import Budget
+from jax_ltblas._choice.contest import run_contest
+from jax_ltblas._choice.task import Candidate, StaleError
 from jax_ltblas._ops.matmul import ways
 from jax_ltblas._ops.matmul.call import Algorithm, Configuration
 from jax_ltblas._ops.matmul.candidates import strategies_to_tune, tightest
@@ -22,7 +24,7 @@ from jax_ltblas.tuning._jobs import find_jobs
 from support.processes import TESTS
 from support.programs import shaped
 from support.replay import replaying
-from support.ways import library_ways, running
+from support.ways import cpu, library_ways, running
 
 gelu_layer = functools.partial(lt.linear, activation="gelu")
 
@@ -107,7 +109,7 @@ def test_settings_that_make_no_sense_are_stale(change):
     ("f", "shapes", "dtype"),
     [
         (lambda *xs: jax.vjp(gelu_layer, *xs), [(37, 21), (21, 35), (35,)], "bfloat16"),
-        (lambda a, b: lt.matmul(a.mT, b), [(3, 21, 37), (3, 21, 35)], "float32"),
+        (lambda a, b: lt.matmul(a.mT, b), [(3, 301, 37), (3, 301, 35)], "float32"),
         (
             lambda a, b, c, s: lt.gemm(a, b, c, alpha=1e9, beta=s),
             [(5, 7), (2, 7, 9), (9,), ()],
@@ -115,10 +117,10 @@ def test_settings_that_make_no_sense_are_stale(change):
         ),
         (
             functools.partial(lt.matmul, preferred_element_type=jnp.int32),
-            [(5, 37), (37, 9)],
+            [(5, 301), (301, 9)],
             "int8",
         ),
-        (lt.matmul, [(21,), (21, 35)], "complex64"),
+        (lt.matmul, [(301,), (301, 35)], "complex64"),
     ],
 )
 def test_every_strategy_is_right_and_survives_a_table(way, f, shapes, dtype):
@@ -133,12 +135,24 @@ def test_every_strategy_is_right_and_survives_a_table(way, f, shapes, dtype):
     runs = [ways.on_library(strategy, Algorithm(), "", True).run for strategy in strategies]
     with running(way):
         operands = next(data.drawn_sets(contest.operands))
-        cases = jax.device_get([operands, *contest.hard_cases(operands)])
+        cases = jax.device_get([(operands, operands), *contest.hard_cases(operands)])
         all_results = jax.jit(lambda *xs: [run(*xs) for run in runs])
-        results = jax.device_get([all_results(*case) for case in cases])
+        results = jax.device_get([all_results(*case) for case, _ in cases])
     with running("xla"):
         assisted = jax.jit(ways.padded_on_xla(aligned(tightest(problem))).run)
-        for case, each in zip(cases, results, strict=True):
-            expected = jax.jit(contest.plain)(*case)
+        for (case, easy), each in zip(cases, results, strict=True):
+            expected = jax.jit(contest.plain)(*easy)
             errors = [distance(list(r), expected) for r in (*each, assisted(*case))]
             assert max(errors) <= contest.tolerance
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_candidate_that_drops_the_last_of_many_terms_is_caught(dtype):
+    k = 131_080
+    contest = task_of(lt.matmul, shaped(4, k, dtype=dtype), shaped(k, 4, dtype=dtype)).contest(None)
+    candidates = [
+        Candidate("ffi", {}, "", lambda a, b, end=end: [a[:, :end] @ b[:end]]) for end in (k - 8, k)
+    ]
+    with cpu():
+        results = run_contest(contest, candidates, Budget(0.1)).results
+    assert [bool(result.dropped) for result in results] == [False, True, False]

@@ -65,12 +65,13 @@ def test_the_order_of_merging_is_moot(a, b, c):
 
 
 def test_merging_prefers_the_tuned_and_then_the_faster():
-    searched, slow, fast = (
-        table_of(entry(("kernel", time), origin=origin))
-        for time, origin in ((1, "search"), (3, "tune"), (2, "import"))
+    searched, imported, slow, fast = (
+        table_of(entry(("kernel", time), ("plain", 9), origin=origin))
+        for time, origin in ((1, "search"), (2, "import"), (4, "tune"), (3, "tune"))
     )
-    assert searched.merge(slow) == slow
-    assert searched.merge(fast, slow) == fast
+    assert searched.merge(imported) == imported
+    assert imported.merge(slow) == slow
+    assert slow.merge(fast, table_of(entry(("uncompared", 1)))) == fast
     with pytest.raises(TypeError, match=r"Table\.load"):
         fast.merge("table.json")
 

@@ -58,6 +58,7 @@ def test_export(numbers, cluster, command, tmp_path):
     path = tmp_path / "gemm_config.in"
     printed = command("table", "export", path, "--table", VERSION_1, "--numbers", numbers)
     assert "Left out 1, as the format has only plain products" in printed.err
+    command("table", "export", path, "--table", VERSION_1, "--numbers", numbers, "--force")
     batched, vector = read_fastertransformer(path)
     assert (batched.batch, batched.m, batched.n, batched.k) == (3, 16, 32, 64)
     assert (batched.algo_id, batched.tile, batched.stages, batched.split_k) == (21, 15, 12, 1)
@@ -114,3 +115,4 @@ def test_tune_export_and_import(command, cache, tmp_path):
     (tuned,), imported = Table.load(cache)._listed(), Table.load(table)
     assert (len(imported), tuned.key.gpu) == (4, local_gpu().device_kind)
     assert imported._get(tuned.key).first("ffi").settings == tuned.first("ffi").settings
+    assert "has a tuned entry" in command("table", "import", rows, "--budget", 0.1).out

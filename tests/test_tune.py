@@ -140,6 +140,30 @@ def test_nothing_is_stored_if_no_candidate_agrees_with_xla(world, cache):
     assert not Table.load(cache)
 
 
+def test_xla_cannot_win_with_a_wrong_result(world):
+    world.offered, world.plain_is_faulty, world.rule_prefers_handler = ("slow",), True, False
+    (outcome,) = tune(8)
+    assert "XLA is dropped, as its result is off" in outcome.reason
+    assert (outcome.speedup < 1, what_runs()) == (True, "slow")
+
+
+@pytest.mark.usefixtures("world")
+def test_a_clock_that_measures_the_host_erases_no_verdict(cache, monkeypatch):
+    tune(8)
+    before = cache.read_bytes()
+    monkeypatch.setattr("jax_ltblas._choice.contest.WALL_CLOCK_FLOOR_SECONDS", 10)
+    with pytest.warns(UserWarning, match="could not be compared"):
+        assert "Nothing was tuned" in str(tune(8))
+    assert cache.read_bytes() == before
+
+
+@pytest.mark.usefixtures("world")
+def test_it_can_create_the_table_that_the_environment_names(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_LTBLAS_TABLE", str(tmp_path / "new.json"))
+    tune(8, table=tmp_path / "new.json")
+    assert what_runs() == "quick"
+
+
 def test_a_problem_that_does_not_fit_stops_no_other(world, cache):
     def allocate(size):
         if size == 8:
@@ -190,12 +214,13 @@ def test_ctrl_c_keeps_what_has_finished_and_the_next_run_starts_with_the_rest(wo
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             time.sleep(0.3)
 
+    table_of(entry(("old", 5), ("plain", 10), size=10, version=0)).save(cache)
     world.on_candidates, jitted = interrupt, jax.jit(double)
     assert what_runs(jitted) == "searched"
     with pytest.raises(KeyboardInterrupt) as caught:
         tune(8, 9, 10)
     assert caught.value.__notes__ == [f"1 problem is tuned, and stored in {cache}."]
-    assert (len(Table.load(cache)), what_runs(jitted)) == (1, "quick")
+    assert (len(Table.load(cache)), what_runs(jitted)) == (2, "quick")
     assert [outcome.problem[-2:] for outcome in tune(8, 9, 10)] == [" 8", " 9", "10"]
     assert started == [8, 9, 9, 10, 8]
 

@@ -6,6 +6,7 @@ import runpy
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -39,6 +40,7 @@ def layer_and_gradient(x, w, bias):
         (layer_and_gradient, [(4, 64, 192), (192, 256), (256,)], "bfloat16"),
         (lt.matmul, [(1537, 1539), (1539, 1535)], "float16"),
         (lt.matmul, [(1024,), (1024, 384)], "float16"),
+        (lt.matmul, [(16, 8648), (8648, 16)], "bfloat16"),
         (lt.matmul, [(3, 48, 512), (3, 512, 40)], "float32"),
         (lt.matmul, [(40, 64), (64, 24)], "float64"),
         (functools.partial(lt.matmul, precision="highest"), [(33, 35), (35, 37)], "complex64"),
@@ -58,7 +60,7 @@ def test_tuned_products_are_right_and_search_nothing(f, shapes, dtype):
     operands = [small_integers(shape, dtype) for shape in shapes]
     report = lt.tune(f, *operands, budget=0.5)
     assert len(report.table) == len(report) > 0, report
-    assert [c for outcome in report for c in outcome.candidates if c.dropped] == []
+    assert [c for outcome in report for c in outcome.candidates[1:] if c.dropped] == []
     with cpu(), lt.options(implementation="xla"):
         expected = jax.device_get(jax.jit(f)(*operands))
     before = statistics()
@@ -86,6 +88,25 @@ def test_explored_algorithms_keep_partial_sums_wide():
     with running("ffi"):
         results = jax.device_get(jax.jit(lambda a, b: [each(a, b) for each in runs])(a, b))
     np.testing.assert_array_equal(results, 0)
+
+
+@gpu
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_no_split_of_k_loses_its_last_terms(dtype):
+    def last_terms(k):
+        return np.repeat(np.arange(k)[None] >= k - 8, 16, 0).astype(jnp.dtype(dtype))
+
+    depths = range(8 + 64 * 64, 8 + 64 * 320, 64)
+    ones = np.ones((max(depths), 16), jnp.dtype(dtype))
+    pairs = [(last_terms(k), ones[:k]) for k in depths]
+    with running("ffi"), lt.options(on_miss="heuristic"):
+        results = jax.device_get(jax.jit(lambda pairs: [lt.matmul(*p) for p in pairs])(pairs))
+    assert [k for k, result in zip(depths, results, strict=True) if (result != 8).any()] == []
+
+    (job,), _ = find_jobs(lt.matmul, pairs[0])
+    call = strategies_for(job.task._problem)[0].call
+    unsafe = Configuration(66, tile=10, split_k=16, reduction_scheme=2, stages=35)
+    assert "can drop the last terms" in search.check_algorithm(call, local_gpu(), unsafe).how
 
 
 @gpu
@@ -124,11 +145,12 @@ def test_a_jitted_function_takes_up_the_tuned_strategy(cache):
 
 
 @gpu
-def test_under_the_user_s_profiler_it_stores_no_doubtful_verdict(tmp_path):
+@pytest.mark.filterwarnings("ignore:.*could not be compared")
+def test_under_the_user_s_profiler_it_stores_no_doubtful_verdict(cache, tmp_path):
     a = normal((64, 64), "float16")
     with jax.profiler.trace(tmp_path):
         report = lt.tune(lt.matmul, a, a, budget=0.2)
-    (outcome,), (entry,) = report, report.table._listed()
+    (outcome,), (entry,) = report, lt.tuning.Table.load(cache)._listed()
     # On a busy card, even this product can be slow enough for a wall clock.
     assert entry.is_compared_with_xla == (outcome.implementation != "untuned")
     assert min(candidate.microseconds for candidate in outcome.candidates) > 10

@@ -6,6 +6,12 @@
 
 namespace ltblas {
 
+bool SplitMayDropTerms(int64_t depth, int32_t parts) {
+  // No attribute tells a kernel's block, but it is a multiple of this.
+  constexpr int64_t kBlockMultiple = 16;
+  return parts > 1 && depth % parts != 0 && depth / parts % kBlockMultiple == 0;
+}
+
 std::string FormatConfiguration(const MatmulConfiguration& configuration) {
   std::string text;
   for (int32_t value : configuration) text.append(std::to_string(value)).push_back(' ');

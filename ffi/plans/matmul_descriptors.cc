@@ -70,6 +70,14 @@ MatmulConfiguration ConfigurationOf(const cublasLtMatmulAlgo_t& algorithm) {
   return configuration;
 }
 
+MatmulConfiguration WithSafeSplit(MatmulConfiguration configuration, const MatmulProblem& problem) {
+  int32_t& parts = configuration[CUBLASLT_ALGO_CONFIG_SPLITK_NUM];
+  while (SplitMayDropTerms(problem.depth(), parts)) {
+    if (--parts == 1) configuration[CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME] = 0;
+  }
+  return configuration;
+}
+
 // The other split-K schemes hold partial sums in the output's type.
 uint32_t AccurateReductionSchemes(const MatmulProblem& problem) {
   const bool narrow_output = problem.output_type != problem.scale_type();
@@ -176,10 +184,14 @@ std::vector<MatmulAlgorithm> MatmulDescriptors::Suggest(size_t workspace_bytes) 
        d_.get(), d_.get(), preference.get(), kMaxSuggestions, results.data(), &count);
   std::vector<MatmulAlgorithm> algorithms;
   for (int i = 0; i < count; ++i) {
-    if (results[i].state == CUBLAS_STATUS_SUCCESS && CanWriteBesideAddend(results[i].algo)) {
-      algorithms.push_back({ConfigurationOf(results[i].algo), "", results[i].algo,
-                            results[i].workspaceSize, results[i].wavesCount});
+    const auto& [handle, needed_bytes, state, waves, reserved] = results[i];
+    if (state != CUBLAS_STATUS_SUCCESS || !CanWriteBesideAddend(handle)) continue;
+    MatmulAlgorithm algorithm{ConfigurationOf(handle), "", handle, needed_bytes, waves};
+    if (const MatmulConfiguration mended = WithSafeSplit(algorithm.configuration, problem_);
+        mended != algorithm.configuration) {
+      algorithm = Build(mended, workspace_bytes);
     }
+    if (algorithm.refusal.empty()) algorithms.push_back(std::move(algorithm));
   }
   if (algorithms.empty()) {
     throw Error(ErrorKind::kUnsupported, "cublasLtMatmulAlgoGetHeuristic found no algorithm");
@@ -249,6 +261,9 @@ std::string MatmulDescriptors::Complete(MatmulAlgorithm& algorithm, size_t works
   }
   if (values[CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME] & ~AccurateReductionSchemes(problem_)) {
     return "its reduction scheme is unknown, or keeps partial sums in 16 bits";
+  }
+  if (SplitMayDropTerms(problem_.depth(), values[CUBLASLT_ALGO_CONFIG_SPLITK_NUM])) {
+    return "cuBLASLt can drop the last terms of a K that is split this way";
   }
   for (size_t i = CUBLASLT_ALGO_CONFIG_ID + 1; i < values.size(); ++i) {
     const auto name = static_cast<cublasLtMatmulAlgoConfigAttributes_t>(i);

@@ -36,7 +36,8 @@ class MatmulDescriptors {
  public:
   MatmulDescriptors(int device, const MatmulProblem& problem, const MatmulAlignment& alignment);
 
-  // The heuristic's algorithms, its favourite first. Throws if it has none.
+  // The heuristic's algorithms, its favourite first, with any unsafe split of K made smaller.
+  // Throws if it has none.
   std::vector<MatmulAlgorithm> Suggest(size_t workspace_bytes) const;
 
   // Builds a configuration that was found elsewhere, and checks that it can run here.

@@ -50,6 +50,7 @@ struct MatmulProblem {
   void Validate() const;
   std::string Describe() const;
 
+  int64_t depth() const { return transpose_a ? a.rows : a.columns; }
   MatrixLayout bias() const { return {d.rows, 1, d.rows, bias_stride}; }
   ElementType scale_type() const { return TraitsOf(output_type).scale_type; }
   auto operator<=>(const MatmulProblem&) const = default;

@@ -82,6 +82,7 @@ class Standings {
     try {
       action();
     } catch (const Error& error) {
+      if (error.kind() == ErrorKind::kOutOfMemory) throw;
       trial.algorithm.refusal = error.what();
       trial.samples.clear();
     }

@@ -4,6 +4,8 @@ import csv
 import io
 import pathlib
 import re
+import reprlib
+import warnings
 from collections.abc import Iterator
 
 from jax_ltblas._bench.matmul_rows import Shape
@@ -34,9 +36,7 @@ def read_shapes(path: pathlib.Path) -> list[Shape]:
             break
     else:
         raise ValueError(f"{path}: no line names the columns m, n and k")
-    # "Trans A" and "transA" name the column trans_a too.
-    names = (re.sub(r"^trans[\W_]*", "trans_", name) for name in header)
-    columns = {name: index for index, name in enumerate(names) if name in _SIZES + _FLAGS}
+    columns = _find_columns(path, header)
     shapes = [
         _parse(columns, len(header), cells, f"{path}, line {line}")
         for line, cells in rows
@@ -45,6 +45,17 @@ def read_shapes(path: pathlib.Path) -> list[Shape]:
     if not shapes:
         raise ValueError(f"{path}: no shapes follow the header")
     return shapes
+
+
+def _find_columns(path: pathlib.Path, header: list[str]) -> dict[str, int]:
+    # "Trans A", "transA" and "transpose_a" name the column trans_a too.
+    names = [re.sub(r"^trans(posed?)?[\W_]*", "trans_", name) for name in header]
+    for name in _SIZES + _FLAGS:
+        if names.count(name) > 1:
+            raise ValueError(f"{path}: two columns are named {name}")
+    if others := [name for name in names if name and name not in _SIZES + _FLAGS]:
+        warnings.warn(f"{path}: these columns are ignored: {reprlib.repr(others)}", stacklevel=3)
+    return {name: names.index(name) for name in _SIZES + _FLAGS if name in names}
 
 
 def _rows(path: pathlib.Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:

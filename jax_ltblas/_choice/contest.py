@@ -1,7 +1,7 @@
 """Measures one problem's candidates whole: compiles them, checks their results and times them."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +9,7 @@ import jax
 from jax_ltblas._choice import data
 from jax_ltblas._choice.accuracy import distance
 from jax_ltblas._choice.budget import Budget
-from jax_ltblas._choice.task import PLAIN, Candidate, Contest
+from jax_ltblas._choice.task import PLAIN, Candidate, Computation, Contest
 from jax_ltblas._choice.timing import PAUSE_SECONDS, WALL_CLOCK_FLOOR_SECONDS, Contender, Race
 
 # XLA reports some of a handler's errors as ValueError.
@@ -30,7 +30,7 @@ _MAX_SETS = 256
 class Result(NamedTuple):
     candidate: Candidate
     microseconds: float | None = None
-    # Why it has no time.
+    # Why it cannot win.
     dropped: str | None = None
 
 
@@ -43,21 +43,19 @@ class Results(NamedTuple):
 
 def run_contest(contest: Contest, candidates: Sequence[Candidate], budget: Budget) -> Results:
     """Raises if the plain definition cannot run, since nothing can be checked then."""
-    shapes = data.shapes_of(contest.operands)
-    # One at a time: XLA times kernels as it compiles, and other compilations would disturb that.
-    with budget.compiling():
-        plain = jax.jit(contest.plain).lower(*shapes).compile()
-        compare = distance.lower(*[data.shapes_of(plain.out_info)] * 2).compile()
-        supply = data.drawn_sets(contest.operands)
-    jax.block_until_ready(plain(*next(supply)))
 
-    results, programs = [Result(PLAIN)], {0: plain}
+    # One at a time: XLA times kernels as it compiles, and other compilations would disturb that.
+    def compiled(run: Computation) -> Any:
+        with budget.compiling():
+            return jax.jit(run).lower(*data.shapes_of(contest.operands)).compile()
+
+    plain = compiled(contest.plain)
+    checker = _Checker(contest, plain, budget)
+    # XLA is timed even if it is wrong, as the others' times are given against it.
+    results, programs = [Result(PLAIN, dropped=checker.fault_of(plain))], {0: plain}
     for index, candidate in enumerate(candidates, 1):
         try:
-            with budget.compiling():
-                program = jax.jit(candidate.run or contest.plain).lower(*shapes).compile()
-            error = _worst_error(contest, program, plain, compare, supply)
-            dropped = None if error <= contest.tolerance else f"its result is off by {error:.1e}"
+            dropped = checker.fault_of(program := compiled(candidate.run or contest.plain))
         except LAUNCH_ERRORS as failure:
             # That says nothing about the candidate.
             if "RESOURCE_EXHAUSTED" in str(failure):
@@ -67,8 +65,10 @@ def run_contest(contest: Contest, candidates: Sequence[Candidate], budget: Budge
         if not dropped:
             programs[index] = program
 
+    supply = checker.supply
+    del checker  # Its hard cases take memory.
     sets = list(itertools.islice(supply, min(data.rotation_length(contest.operands), _MAX_SETS)))
-    jax.block_until_ready(sets[-1])
+    jax.block_until_ready(plain(*sets[-1]))
     contenders = {index: Contender.of(program, sets) for index, program in programs.items()}
     seconds, are_comparable = _time(Race(contenders, len(sets)), budget)
     for index, time in seconds.items():
@@ -76,15 +76,30 @@ def run_contest(contest: Contest, candidates: Sequence[Candidate], budget: Budge
     return Results(results, are_comparable)
 
 
-def _worst_error(
-    contest: Contest, program: Any, plain: Any, compare: Any, supply: Iterator[data.OperandSet]
-) -> float:
-    # New operands, and the candidate first, so that no buffer it is given holds the right answer.
-    operands = next(supply)
-    return max(
-        float(compare(list(program(*case)), list(plain(*case))))
-        for case in (operands, *contest.hard_cases(operands))
-    )
+class _Checker:
+    """Holds programs to the hard cases, and on random operands to the first that passed those."""
+
+    def __init__(self, contest: Contest, plain: Any, budget: Budget) -> None:
+        self._plain, self._tolerance = plain, contest.tolerance
+        self._reference: Any = None
+        with budget.compiling():
+            self._distance = distance.lower(*[data.shapes_of(plain.out_info)] * 2).compile()
+            self.supply = data.drawn_sets(contest.operands)
+            self._hard_cases = contest.hard_cases(next(self.supply))
+
+    def fault_of(self, program: Any) -> str | None:
+        errors = [self._error(program, self._plain, *case) for case in self._hard_cases]
+        if self._reference is not None:
+            # New ones, so that no buffer that the program is given can hold the right answer.
+            operands = next(self.supply)
+            errors.append(self._error(program, self._reference, operands, operands))
+        if (worst := max(errors, default=0)) > self._tolerance:
+            return f"its result is off by {worst:.1e}"
+        self._reference = self._reference or program
+        return None
+
+    def _error(self, program: Any, reference: Any, operands: Any, its_operands: Any) -> float:
+        return float(self._distance(list(program(*operands)), list(reference(*its_operands))))
 
 
 def _time(race: Race, budget: Budget) -> tuple[dict[int, float], bool]:

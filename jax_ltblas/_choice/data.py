@@ -12,6 +12,9 @@ import numpy as np
 
 OperandSet = tuple[jax.Array, ...]
 
+# Integers have this, whatever is asked for.
+INTEGER_DEVIATION = 40
+
 _ROTATION_BYTES = 256 * 2**20
 _MAX_SETS = 1024
 _POOL_LENGTH = 4_194_301  # a prime, so that rows do not repeat
@@ -21,6 +24,7 @@ class Operand(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     deviation: float = 1.0
+    mean: float = 0.0
 
 
 def count_bytes(arrays: Sequence[Any]) -> int:
@@ -44,10 +48,10 @@ def _draw(operand: Operand, pool: jax.Array, start: jax.Array) -> jax.Array:
     index = (jnp.arange(math.prod(operand.shape), dtype=jnp.uint32) + start) % _POOL_LENGTH
     values = pool[index].reshape(operand.shape)
     if jnp.issubdtype(operand.dtype, jnp.integer):
-        return jnp.clip(jnp.round(40 * values), -127, 127).astype(operand.dtype)
+        return jnp.clip(jnp.round(INTEGER_DEVIATION * values), -127, 127).astype(operand.dtype)
     # Dividing fills the mantissa of types wider than the pool's.
     wide = jnp.float64 if operand.dtype.itemsize > 4 else jnp.float32
-    return (values.astype(wide) / (1.001 / operand.deviation)).astype(operand.dtype)
+    return (values.astype(wide) / (1.001 / operand.deviation) + operand.mean).astype(operand.dtype)
 
 
 def drawn_sets(operands: Sequence[Operand]) -> Iterator[OperandSet]:

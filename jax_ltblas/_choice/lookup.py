@@ -9,7 +9,7 @@ from jax_ltblas._core.errors import TuningMissError, UnsupportedError
 from jax_ltblas._core.listing import printable
 from jax_ltblas._core.options import Options
 from jax_ltblas._runtime.gpu import local_gpu
-from jax_ltblas._table.entry import Entry, Key, Settings, Way
+from jax_ltblas._table.entry import Entry, Key, Way
 from jax_ltblas._table.sources import Source, cache_path, must_choose_alike, sources_for
 from jax_ltblas._table.store import store_at
 
@@ -42,97 +42,107 @@ def _chosen(candidate: Candidate, *reasons: str | None) -> Choice:
     return Choice("; ".join(filter(None, (*reasons, described))), candidate)
 
 
-def _recency(entry: Entry) -> tuple[Any, ...]:
-    numbers = [(len(digits), digits) for digits in re.findall(r"\d+", entry.key.library)]
-    return entry.is_compared_with_xla, numbers
+def _recency(entry: Entry) -> list[tuple[int, str]]:
+    return [(len(digits), digits) for digits in re.findall(r"\d+", entry.key.library)]
 
 
-def _has_lasting_verdict(entry: Entry) -> bool:
-    return entry.ways[0].implementation == "xla" or (entry.lead or 0) >= _LASTING_LEAD
+class _Stored(NamedTuple):
+    entry: Entry
+    source: Source
 
 
 class _Lookup:
+    """A verdict on XLA comes from a tuned entry, else from what holds of an outdated one, else
+    from the rule. A first compile's entry gives only an algorithm."""
+
     def __init__(self, task: Task, options: Options, gpu: Any | None) -> None:
         self._task, self._options, self._gpu = task, options, gpu
         self._demand = _demand_for_handler(options)
-        # Why entries were passed over.
+        # Why tables and entries were passed over.
         self.ignored: list[str] = []
+        self._refused: list[Entry] = []
 
     def choose(self) -> Choice:
         if self._gpu is None:
-            return self._on_miss(None, None)
+            return self._by_rule(None, None, None)
         key, sources = key_of(self._task, self._gpu), sources_for(self._options)
-        outdated = None
+        self.ignored += [f"a table is ignored: {each.damage}" for each in sources if each.damage]
+        searched = None
         for source in sources:
-            if (entry := source.table._get(key)) is not None:
-                try:
-                    return self._follow(entry, source)
-                except StaleError as error:
-                    self._refuse(source, error)
-                    outdated = outdated or entry
-        for source in sources if outdated is None else ():
-            if others := source.table._for_any_library(key):
-                outdated = max(others, key=_recency)
-                if choice := self._follow_to_xla(outdated, source):
+            if (entry := source.table._get(key)) and (choice := self._follow(entry, source)):
+                if entry.is_compared_with_xla:
                     return choice
-                self.ignored.append(
-                    f"the algorithm in {source.name} is ignored, as it is for "
-                    f"{outdated.key.library} and this is {key.library}"
-                )
+                searched = choice
                 break
-        if self._options.on_miss == "error":
-            searched = " or ".join(source.name for source in sources)
-            absent = f"there is no entry in {searched} for {key.gpu} and {key.library}"
-            raise TuningMissError(printable("; ".join(self.ignored) or absent))
-        return self._on_miss(key, outdated)
 
-    def _follow(self, entry: Entry, source: Source) -> Choice:
+        outdated = self._latest_verdict(key, sources)
+        # A choice of XLA names no algorithm, so it holds for any version of the library.
+        chose_xla = outdated and outdated.entry.ways[0].implementation == "xla"
+        if outdated and chose_xla and not self._demand and (choice := self._follow(*outdated)):
+            return choice._replace(reason=f"{choice.reason}, with {outdated.entry.key.library}")
+        if not searched:
+            self._note_other_libraries(key, sources)
+            if self._options.on_miss == "error":
+                names = " or ".join(source.name for source in sources)
+                absent = f"there is no entry in {names} for {key.gpu} and {key.library}"
+                raise TuningMissError(printable("; ".join(self.ignored) or absent))
+        return self._by_rule(key, outdated.entry if outdated else None, searched)
+
+    def _follow(self, entry: Entry, source: Source) -> Choice | None:
+        if entry in self._refused:
+            return None
         way = entry.first("ffi") if self._demand else entry.ways[0]
         if way is None:
             raise UnsupportedError(f"{source.name} says that {entry.key.library} cannot run it")
-        reason = self._demand
-        if not reason and not entry.is_compared_with_xla:
-            prefers_handler, reason = self._task.rule(self._gpu, way.settings)
-            if not prefers_handler:
-                return Choice(reason)
-        candidate = self._task.restore(self._gpu, way.implementation, way.settings)
-        return _chosen(candidate, reason, _describe(entry, source))
-
-    def _follow_to_xla(self, entry: Entry, source: Source) -> Choice | None:
-        """A choice of XLA names no algorithm, so it holds for any version of the library."""
-        if self._demand or entry.ways[0].implementation != "xla":
-            return None
         try:
-            choice = self._follow(entry, source)
+            candidate = self._task.restore(self._gpu, way.implementation, way.settings)
         except StaleError as error:
-            self._refuse(source, error)
+            self._refused.append(entry)
+            self.ignored.append(f"the entry in {source.name} is ignored, as {error}")
+            warnings.warn(printable(f"For {self._task.key}, {self.ignored[-1]}"), stacklevel=2)
             return None
-        return choice._replace(reason=f"{choice.reason}; measured with {entry.key.library}")
+        return _chosen(candidate, self._demand, _describe(entry, source))
 
-    def _refuse(self, source: Source, error: StaleError) -> None:
-        self.ignored.append(f"the entry in {source.name} is ignored, as {error}")
-        warnings.warn(printable(f"For {self._task.key}, {self.ignored[-1]}"), stacklevel=2)
+    @staticmethod
+    def _latest_verdict(key: Key, sources: list[Source]) -> _Stored | None:
+        for source in sources:
+            if tuned := [e for e in source.table._for_any_library(key) if e.is_compared_with_xla]:
+                return _Stored(max(tuned, key=_recency), source)
+        return None
 
-    def _on_miss(self, key: Key | None, outdated: Entry | None) -> Choice:
-        lasting = outdated if outdated and _has_lasting_verdict(outdated) else None
-        earlier = outdated and outdated.first("ffi")
-        like: Settings | None = earlier.settings if earlier else None
-        reason = self._demand
-        if not reason and lasting and lasting.ways[0] is earlier:
-            reason = f"tuned with {lasting.key.library}, it led XLA by {lasting.lead:.2f}×"
-        if not reason:
-            like, (prefers_handler, reason) = None, self._task.rule(self._gpu, None)
-            if not prefers_handler:
-                return Choice(reason)
+    def _note_other_libraries(self, key: Key, sources: list[Source]) -> None:
+        for source in sources:
+            if others := [e for e in source.table._for_any_library(key) if e.key != key]:
+                self.ignored.append(
+                    f"the algorithm in {source.name} is ignored, as it is for "
+                    f"{max(others, key=_recency).key.library} and this is {key.library}"
+                )
+
+    def _by_rule(self, key: Key | None, outdated: Entry | None, searched: Choice | None) -> Choice:
+        earlier = outdated.first("ffi") if outdated else None
+        like, reason = earlier.settings if earlier else None, None
+        if not self._demand:
+            if outdated and outdated.ways[0] is earlier and (outdated.lead or 0) >= _LASTING_LEAD:
+                reason = f"tuned with {outdated.key.library}, it led XLA by {outdated.lead:.2f}×"
+            else:
+                like = searched.candidate.settings if searched else None
+                prefers_handler, reason = self._task.rule(self._gpu, like)
+                if not prefers_handler:
+                    return Choice(reason)
+        if searched:
+            return searched._replace(reason="; ".join(filter(None, (reason, searched.reason))))
         timed = self._options.on_miss == "search" and not must_choose_alike(self._options)
         found = self._task.find(self._gpu, like, timed=timed, insist=bool(self._demand))
         if key and found.microseconds is not None and self._options.table is None:
-            way = Way("ffi", found.microseconds, found.candidate.settings)
-            carried = lasting.ways if lasting and earlier else ()
-            ways = tuple(way if each is earlier else each for each in carried) or (way,)
-            # Any other rival was written meanwhile, and other processes may be using it.
-            store_at(cache_path()).put(Entry(key, "search", ways), lambda rival: rival == outdated)
-        return _chosen(found.candidate, reason)
+            self._remember(
+                Entry(key, "search", (Way("ffi", found.microseconds, found.candidate.settings),))
+            )
+        return _chosen(found.candidate, self._demand, reason)
+
+    def _remember(self, entry: Entry) -> None:
+        # A rival that we have not refused was written meanwhile, and others may be using it.
+        replaceable = [each for each in self._refused if each.origin == "search"]
+        store_at(cache_path()).put(entry, replaceable.__contains__)
 
 
 def _describe(entry: Entry, source: Source) -> str:

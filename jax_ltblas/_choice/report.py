@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Protocol, TypeVar
 
 from jax_ltblas._core.listing import Listing
 
-NO_OPERATIONS = "No jax_ltblas operation runs in this function."
+NO_OPERATIONS = "No jax_ltblas operation feeds an array that this function returns."
 
 
 class Record(Protocol):

@@ -44,21 +44,28 @@ class Found(NamedTuple):
     microseconds: float | None
 
 
+class HardCase(NamedTuple):
+    operands: OperandSet
+    # Others with the same results, on which the plain definition is sure to be right.
+    easy_operands: OperandSet
+
+
 class Contest(Protocol):
     """A problem as the tuner measures it."""
 
     @property
-    def operands(self) -> Sequence[Operand]: ...
+    def operands(self) -> Sequence[Operand]:
+        """They should give results near one."""
 
     @property
     def tolerance(self) -> float:
         """The largest `accuracy.distance` between two right results."""
 
     def plain(self, *operands: jax.Array) -> Sequence[jax.Array]:
-        """The reference, and XLA's candidate."""
+        """XLA's candidate, and the reference."""
 
-    def hard_cases(self, operands: OperandSet) -> Sequence[OperandSet]:
-        """Variants of random operands that a candidate must also get right."""
+    def hard_cases(self, operands: OperandSet) -> Sequence[HardCase]:
+        """Variants of random operands that every candidate, XLA too, must get right."""
 
     def restore(self, implementation: str, settings: Settings) -> Candidate:
         """As `Task.restore`."""
@@ -68,7 +75,8 @@ class Contest(Protocol):
     ) -> Sequence[Candidate]:
         """A few worth timing whole, the likeliest first, picked within `seconds` of the budget.
 
-        `seeds` are earlier winners, which may be stale.
+        `seeds` are earlier winners, which may be stale. Raises UnsupportedError if the library
+        offers ways to run the problem and all of them fail.
         """
 
 

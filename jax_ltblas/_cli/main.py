@@ -1,6 +1,7 @@
 """Parses the command line."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -24,6 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     tune.add_arguments(commands.add_parser("tune", help="tune the products of a shapes file"))
     table.add_arguments(commands.add_parser("table", help="show and manage tuning tables"))
     arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Reports have µ and ×, which a terminal may lack.
+        sys.stdout.reconfigure(errors="replace")
     try:
         return arguments.run(arguments)
     except BrokenPipeError:

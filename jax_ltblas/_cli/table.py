@@ -6,7 +6,7 @@ import pathlib
 import sys
 
 from jax_ltblas._cli import arguments as shared
-from jax_ltblas._core.files import as_path
+from jax_ltblas._core.files import as_path, locked, replace_text
 from jax_ltblas._core.listing import printable
 from jax_ltblas._core.options import resolve_options
 from jax_ltblas._table import document
@@ -55,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=15,
         help="after ### in a row; 13 leaves out the inner and cluster shapes (default: 15)",
     )
+    give.add_argument("--force", action="store_true", help="replace the file if it exists")
     give.set_defaults(run=_export)
 
     commands.add_parser("clear", help="delete the cache's table").set_defaults(run=_clear)
@@ -86,14 +87,18 @@ def _merge(arguments: argparse.Namespace) -> int:
 
 def _import(arguments: argparse.Namespace) -> int:
     rows = read_fastertransformer(arguments.file)
-    tuner = Tuner(arguments.budget, arguments.table)
     shared.require_gpu()
+    tuner = Tuner(arguments.budget, arguments.table)
     report = import_rows(rows, tuner)
     shared.print_report(report, arguments.json)
     return 0 if tuner.is_saved and all(each.status != "failed" for each in report) else 1
 
 
 def _export(arguments: argparse.Namespace) -> int:
+    if arguments.file and arguments.file.exists() and not arguments.force:
+        raise FileExistsError(
+            f"{arguments.file} exists; --force replaces it, and --table names the table to export"
+        )
     source, table = _load(arguments.table)
     rows, machines, left_out = [], set(), collections.Counter[str]()
     for entry in sorted(table._listed(), key=lambda entry: entry.key):
@@ -110,17 +115,14 @@ def _export(arguments: argparse.Namespace) -> int:
         listed = "; ".join(sorted(machines))
         raise ValueError(f"the format names no GPU or library; pick one with --filter: {listed}")
     if not rows:
-        raise ValueError(f"{source} has no entry to export")
+        narrowed = f" whose GPU or library has {arguments.filter!r}" if arguments.filter else ""
+        raise ValueError(f"{source} has no entry to export{narrowed}")
     text = format_fastertransformer(rows, with_shapes=arguments.numbers == 15)
     if arguments.file is None:
         print(text, end="")
         return 0
-    if arguments.file.exists():
-        try:
-            read_fastertransformer(arguments.file)
-        except ValueError as error:
-            raise ValueError(f"refusing to overwrite a file of another kind: {error}") from None
-    arguments.file.write_text(text, encoding="ascii")
+    with locked(arguments.file):
+        replace_text(arguments.file, text)
     print(printable(f"Rows in {arguments.file}: {len(rows)}"))
     return 0
 

@@ -49,7 +49,8 @@ def locked(path: pathlib.Path) -> Iterator[None]:
 
     lock = _beside(path, "lock")
     lock.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(lock, timeout=_LOCK_SECONDS):
+    # Whoever may write in the folder must be able to take the lock.
+    with filelock.FileLock(lock, timeout=_LOCK_SECONDS, mode=0o666):
         yield
 
 
@@ -61,6 +62,8 @@ def replace_text(path: pathlib.Path, text: str) -> None:
     if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
         raise PermissionError(f"{path} is not a writable file")
     try:
+        # A writer that was killed may have left one, and been another user.
+        partial.unlink(missing_ok=True)
         with partial.open("wb") as file:
             file.write(data)
             file.flush()

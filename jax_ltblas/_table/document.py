@@ -1,7 +1,6 @@
 """A table's JSON. Every later release must read what this one writes."""
 
 import json
-import math
 import reprlib
 from collections.abc import Collection, Iterable
 from typing import Any, get_args
@@ -28,7 +27,8 @@ def _encode_entry(entry: Entry) -> str:
     ways = ",\n".join(f"        {json.dumps(way._asdict())}" for way in entry.ways)
     return (
         f'    {{\n      "operation": {operation}, "problem": {problem},\n'
-        f'      "gpu": {gpu}, "library": {library}, "origin": "{entry.origin}",\n'
+        f'      "gpu": {gpu}, "library": {library}, "jax": {json.dumps(entry.jax)}, '
+        f'"origin": "{entry.origin}",\n'
         f'      "ways": [\n{ways}\n      ]\n    }}'
     )
 
@@ -61,19 +61,20 @@ def decode(data: bytes) -> list[Entry]:
 
 
 def _decode_entry(fields: Any) -> Entry:
-    *key, origin, ways = _fields(fields, (*Key._fields, "origin", "ways"))
-    for name, text in zip(Key._fields, key, strict=True):
-        _require(isinstance(text, str), name, text)
+    texts = (*Key._fields, "jax")
+    *key, jax, origin, ways = _fields(fields, (*texts, "origin", "ways"))
+    for name in texts:
+        _require(isinstance(fields[name], str), name, fields[name])
     _require(origin in get_args(Origin), "origin", origin)
     _require(isinstance(ways, list) and ways != [], "ways", ways)
-    return Entry(Key(*key), origin, tuple(map(_decode_way, ways)))
+    return Entry(Key(*key), origin, tuple(map(_decode_way, ways)), jax)
 
 
 def _decode_way(fields: Any) -> Way:
     way = Way(*_fields(fields, Way._fields))
     _require(way.implementation in ("ffi", "xla"), "implementation", way.implementation)
     time = way.microseconds
-    _require(type(time) in (int, float) and 0 < time < math.ldexp(1, 63), "microseconds", time)
+    _require(type(time) in (int, float) and 0 < time < 2**63, "microseconds", time)
     _require(isinstance(way.settings, dict), "settings", way.settings)
     return way
 

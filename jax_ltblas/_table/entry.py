@@ -2,10 +2,13 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
+
+import jax
 
 # JSON that only the operation understands.
 Settings = Mapping[str, Any]
+# From the least to the most thorough.
 Origin = Literal["search", "import", "tune"]
 
 
@@ -30,6 +33,8 @@ class Entry:
     origin: Origin
     # In order of preference, and never empty.
     ways: tuple[Way, ...]
+    # For people, who may want to tune again for a much newer XLA.
+    jax: str = jax.__version__
 
     def first(self, implementation: str) -> Way | None:
         return next((way for way in self.ways if way.implementation == implementation), None)
@@ -47,5 +52,5 @@ class Entry:
     @property
     def merit(self) -> tuple[Any, ...]:
         """Decides between entries for one key. Its last part makes the order of merging moot."""
-        fastest = min(way.microseconds for way in self.ways)
-        return self.origin != "search", self.is_compared_with_xla, -fastest, repr(self)
+        thoroughness = get_args(Origin).index(self.origin)
+        return self.is_compared_with_xla, thoroughness, -self.ways[0].microseconds, repr(self)

@@ -19,6 +19,8 @@ SHIPPED_PATH = pathlib.Path(__file__).with_name("h100.json")
 class Source(NamedTuple):
     name: str
     table: Table
+    # Why the table is empty although its file is not.
+    damage: str | None = None
 
 
 def cache_path() -> pathlib.Path:
@@ -51,4 +53,8 @@ def sources_for(options: Options) -> list[Source]:
     if (path := user_table_path(options)) is None:
         return [shipped]
     note_consulted(path)
-    return [Source(str(path), store_at(path).read(required=options.table is not None)), shipped]
+    store = store_at(path)
+    return [
+        Source(str(path), store.read(required=options.table is not None), store.damage),
+        shipped,
+    ]

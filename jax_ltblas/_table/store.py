@@ -10,8 +10,11 @@ from collections.abc import Callable
 
 from jax_ltblas._core.files import locked, replace_text
 from jax_ltblas._table import document
-from jax_ltblas._table.entry import Entry
+from jax_ltblas._table.entry import Entry, Key
 from jax_ltblas._table.table import Table
+
+# Whether a new entry takes the place of the one that the file has.
+Replaces = Callable[[Entry], bool]
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 
@@ -25,12 +28,17 @@ class Store:
         self._damage: ValueError | None = None
         self._stamp: tuple[int, ...] | None = None
         # What the disk refused still serves this process, and goes with the next write.
-        self._unsaved = Table()
+        self._unsaved: dict[Key, tuple[Entry, Replaces]] = {}
         self._warned: set[str] = set()
 
     @property
     def has_unsaved_entries(self) -> bool:
-        return len(self._unsaved) > 0
+        return bool(self._unsaved)
+
+    @property
+    def damage(self) -> str | None:
+        """As of the last read."""
+        return str(self._damage) if self._damage else None
 
     def read(self, *, required: bool) -> Table:
         """A damaged file warns, and counts as empty. Only a `required` one raises OSError."""
@@ -45,19 +53,17 @@ class Store:
                 self._warn(f"A tuning table is ignored, and left as it is. {self._damage}")
             return self._with_unsaved()
 
-    def put(self, entry: Entry, replaces: Callable[[Entry], bool]) -> None:
-        """Adds an entry, unless the file now has a rival that it does not replace. Never raises."""
+    def put(self, entry: Entry, replaces: Replaces) -> None:
+        """Adds an entry, unless there is a rival that it does not replace. Never raises."""
         with self._lock:
+            if entry.key not in self._unsaved or replaces(self._unsaved[entry.key][0]):
+                self._unsaved[entry.key] = entry, replaces
             try:
                 with locked(self.path):
                     self._refresh(required=False)
-                    rival = self._with_unsaved()._get(entry.key)
-                    if rival is None or replaces(rival):
-                        self._unsaved = self._unsaved._replacing([entry])
-                    if self.has_unsaved_entries and not self._damage:
+                    if not self._damage:
                         self._write(self._with_unsaved())
             except OSError as error:
-                self._unsaved = self._unsaved._replacing([entry])
                 self._warn(
                     f"The tuning table {self.path} cannot be written, so new entries last only as "
                     f"long as this process: {error.strerror or error}"
@@ -88,7 +94,7 @@ class Store:
     def delete(self) -> bool:
         """Whether there was a file."""
         with self._lock:
-            self._unsaved = Table()
+            self._unsaved = {}
             if not self.path.exists():
                 return False
             with locked(self.path):
@@ -98,7 +104,11 @@ class Store:
     def _with_unsaved(self) -> Table:
         if not self.has_unsaved_entries:
             return self._on_disk
-        return self._on_disk._replacing(self._unsaved._listed())
+        return self._on_disk._replacing(
+            entry
+            for entry, replaces in self._unsaved.values()
+            if (rival := self._on_disk._get(entry.key)) is None or replaces(rival)
+        )
 
     def _current_stamp(self) -> tuple[int, ...]:
         status = os.stat(self.path)
@@ -120,7 +130,7 @@ class Store:
 
     def _write(self, table: Table) -> None:
         replace_text(self.path, document.encode(table._listed()))
-        self._on_disk, self._unsaved, self._stamp = table, Table(), self._current_stamp()
+        self._on_disk, self._unsaved, self._stamp = table, {}, self._current_stamp()
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:

@@ -42,8 +42,8 @@ class Table:
     def merge(self, *others: "Table") -> "Table":
         """A new table with the entries of all, in whatever order they come.
 
-        Of two for one problem, GPU and library, a tuned one beats a first compile's, and then the
-        faster wins.
+        Of two for one problem, GPU and library, one that was compared with XLA wins; then a tuned
+        one over an imported one over a first compile's; then the faster.
         """
         for other in others:
             if not isinstance(other, Table):
@@ -94,7 +94,9 @@ class Table:
             lead = "-" if entry.lead is None else f"{entry.lead:.2f}×"
             cells = runner, f"{way.microseconds:.1f}", lead, f"{key.operation} {key.problem}"
             settings = f"; {json.dumps(way.settings)}" if way.settings else ""
-            rows.append((cells, f"{key.gpu}, {key.library}, from {entry.origin}{settings}"))
+            rows.append(
+                (cells, f"{key.gpu}, {key.library}, JAX {entry.jax}, from {entry.origin}{settings}")
+            )
         footer = f"{len(self)} {'entry' if len(self) == 1 else 'entries'}."
         return Listing(("runs on", "µs", "ffi's lead", "problem"), rows, footer)
 

@@ -83,6 +83,8 @@ def _import_row(row: Row, tuner: Tuner) -> Import:
     jobs, settled = find_jobs(multiply, _operands(row.batch, row.m, row.n, row.k, row.dtype))
     if not jobs:
         return became("failed", None, reason=settled[0].reason)
+    if tuner.has_tuned(jobs[0]):
+        return became("skipped", None, reason="the table has a tuned entry for it")
     try:
         winner, reason = _try_algorithm(row, jobs[0], tuner)
         return became("imported", winner, reason=reason)

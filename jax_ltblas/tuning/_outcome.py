@@ -19,7 +19,7 @@ class Timing:
     implementation: str
     description: str
     microseconds: float | None
-    # Why it has no time.
+    # Why it could not win.
     dropped: str | None
 
 
@@ -64,29 +64,33 @@ def judge(job: Job, measured: Results) -> tuple[Outcome, tuple[Way, ...]]:
         for candidate, microseconds, dropped in results
     )
     outcome = Outcome(job.problem, "untuned", "", results[0].microseconds, candidates=timings)
-    finishers = [result for result in results if result.microseconds is not None]
+    finishers = [result for result in results if not result.dropped]
     if measured.are_comparable:
         finishers.sort(key=lambda result: _cost(job, result))
     best = {result.candidate.implementation: result for result in reversed(finishers)}
     handler = best.get("ffi")
 
-    dropped = [result for result in results if result.candidate.implementation == "ffi"]
-    if handler is None and dropped:
+    handlers = [result for result in results if result.candidate.implementation == "ffi"]
+    if not finishers or (handlers and not handler):
         # XLA may be the one at fault, so it does not win by default.
-        reason = f"no candidate ran and agreed with XLA; of the first, {dropped[0].dropped}"
+        first, *_ = handlers or results
+        reason = f"no candidate ran and agreed with XLA; of the first, {first.dropped}"
         return dataclasses.replace(outcome, reason=reason), ()
     if handler and not measured.are_comparable:
         reason = (
-            "it is too short for a wall clock, and JAX's profiler is busy or lacks CUPTI, so only "
-            "the algorithm is stored"
+            "it is too short for a wall clock, and JAX's profiler is busy or lacks CUPTI, so XLA "
+            "could not be compared"
         )
         return dataclasses.replace(outcome, reason=reason, xla_microseconds=None), (_way(handler),)
 
     ways = tuple(_way(result) for result in finishers if result in best.values())
+    if "xla" not in best:
+        # Without it, the entry would leave the choice to the rules.
+        ways += (_way(results[0]),)
     outcome = dataclasses.replace(
         outcome,
         implementation=ways[0].implementation,
-        reason=_reason(job, finishers[0], handler, sum(bool(r.dropped) for r in results)),
+        reason=_reason(job, finishers[0], handler, results),
         ffi_microseconds=handler.microseconds if handler else None,
         speedup=_way(results[0]).microseconds / ways[0].microseconds,
     )
@@ -105,10 +109,13 @@ def _cost(job: Job, result: Result) -> float:
     return time if candidate is PLAIN else _ASSISTED_XLA_WEIGHT * time
 
 
-def _reason(job: Job, winner: Result, handler: Result | None, dropped: int) -> str:
+def _reason(job: Job, winner: Result, handler: Result | None, results: list[Result]) -> str:
     reason = winner.candidate.description
     if handler is None:
         reason += "; the library has no algorithm for it"
     elif winner is not handler and (lost := job.lost_fusion_microseconds(handler.candidate)):
         reason += f", which here also saves about {lost:.1f} µs by fusing its neighbours"
+    if results[0].dropped:
+        reason += f"; XLA is dropped, as {results[0].dropped}"
+    dropped = sum(bool(result.dropped) for result in results[1:])
     return reason + (f"; candidates dropped: {dropped}" if dropped else "")

@@ -55,11 +55,15 @@ class Tuner:
         self.path: pathlib.Path = cache_path() if table is None else as_path(table, "table")
         self._store = store_at(self.path)
         self._entries: list[Entry] = []
+        self._has_stored = False
         if jax.process_count() > 1:
             raise UnsupportedError(
                 "the hosts of one job would tune to different programs. Tune in a single process "
                 "with table=path, and give every host that table with lt.options(table=path)."
             )
+        if self._is_named:
+            # Failing now wastes no measurement.
+            self._store.open_for_writing(set_aside_damage=False)
 
     @property
     def table(self) -> Table:
@@ -81,7 +85,12 @@ class Tuner:
         return f"{tuned}, and stored in {self.path}."
 
     def has_tuned(self, job: Job) -> bool:
-        return any(entry.origin == "tune" for entry in self._earlier(job, self._user_table()))
+        """Whether the table has a verdict from this card and library."""
+        try:
+            entry = self._user_table()._get(key_of(job.task, local_gpu()))
+        except UnsupportedError:
+            return False
+        return entry is not None and entry.origin == "tune" and entry.is_compared_with_xla
 
     @contextlib.contextmanager
     def working_on(
@@ -90,7 +99,10 @@ class Tuner:
         """Shows progress over the items. However it ends, what is finished takes effect."""
         from tqdm.auto import tqdm  # Slow to import.
 
-        self._open(is_idle=not items)
+        if items and not self._is_named:
+            # The first entry will meet the same error, and warn of it.
+            with contextlib.suppress(OSError):
+                self._store.open_for_writing(set_aside_damage=True)
         items = sorted(items, key=order) if order else items
         is_short = len(items) * self._seconds < _LONG_RUN_SECONDS
         try:
@@ -100,7 +112,7 @@ class Tuner:
             interrupt.add_note(self.summary)
             raise
         finally:
-            if self._entries:
+            if self._has_stored:
                 announce_change(self.path)
 
     def measure(self, job: Job, only: Settings | None = None) -> Outcome:
@@ -109,7 +121,7 @@ class Tuner:
         # A fresh thread is outside the caller's contexts, and leaves this one free for Ctrl-C.
         with _one_at_a_time, concurrent.futures.ThreadPoolExecutor(1) as thread:
             try:
-                key, seeds = key_of(job.task, gpu), self._seeds(job)
+                seeds = self._seeds(key := key_of(job.task, gpu))
                 budget = Budget(self._seconds)
                 future = thread.submit(_compete, job, gpu, budget, seeds, only)
                 try:
@@ -122,41 +134,29 @@ class Tuner:
             outcome = dataclasses.replace(
                 outcome, seconds=budget.spent, compile_seconds=budget.compile_seconds
             )
-        if not ways:
-            return outcome if only else self._untuned(outcome)
-        entry = Entry(key, "import" if only else "tune", ways)
-        # An imported algorithm has not met the table's, so it must not displace a faster one.
-        self._store.put(entry, lambda rival: not only or entry.merit > rival.merit)
-        self._entries.append(entry)
-        return outcome
+        if ways:
+            entry = Entry(key, "import" if only else "tune", ways)
+            # A new measurement replaces an old one, unless that would lose its verdict on XLA.
+            self._store.put(
+                entry, lambda rival: entry.is_compared_with_xla or not rival.is_compared_with_xla
+            )
+            self._has_stored = True
+            if entry.is_compared_with_xla:
+                self._entries.append(entry)
+        return outcome if only or outcome.implementation != "untuned" else self._untuned(outcome)
 
     @staticmethod
     def _untuned(outcome: Outcome) -> Outcome:
         warnings.warn(f"The {outcome.problem} is not tuned: {outcome.reason}", stacklevel=2)
         return outcome
 
-    def _open(self, is_idle: bool) -> None:
-        if self._is_named:
-            # Failing now wastes no measurement.
-            if not is_idle or not self.path.is_file():
-                self._store.open_for_writing(set_aside_damage=False)
-        elif not is_idle:
-            # The first entry will meet the same error, and warn of it.
-            with contextlib.suppress(OSError):
-                self._store.open_for_writing(set_aside_damage=True)
-
     def _user_table(self) -> Table:
         return self._store.read(required=False)
 
-    def _seeds(self, job: Job) -> list[Settings]:
-        entries = (e for t in (self._user_table(), shipped_table()) for e in self._earlier(job, t))
+    def _seeds(self, key: Key) -> list[Settings]:
+        tables = self._user_table(), shipped_table()
+        entries = (entry for table in tables for entry in table._for_any_library(key))
         return [way.settings for entry in entries if (way := entry.first("ffi"))]
-
-    @staticmethod
-    def _earlier(job: Job, table: Table) -> list[Entry]:
-        gpu = local_gpu()
-        assert gpu is not None
-        return table._for_any_library(Key(job.task.operation, job.task.key, gpu.device_kind, ""))
 
 
 def _compete(

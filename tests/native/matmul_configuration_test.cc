@@ -12,5 +12,8 @@ int main() {
        {"", "1 2 3", "1 2 3 4 5 6 7 8 9 10", "1 2 3 4 5 6 7 8 x", "1 2 3 4 5 6 7 8 2147483648"}) {
     Check(Throws("must be 9 integers", [&] { ParseConfiguration(text); }));
   }
+  Check(SplitMayDropTerms(16 * 256 + 8, 16) && SplitMayDropTerms(9 * 960 + 8, 9));
+  Check(!SplitMayDropTerms(16 * 256, 16) && !SplitMayDropTerms(16 * 256 + 8, 15));
+  Check(!SplitMayDropTerms(4104, 1) && !SplitMayDropTerms(4104, 0));
   Summarise();
 }

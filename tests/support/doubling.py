@@ -15,7 +15,7 @@ import numpy as np
 
 from jax_ltblas._choice import lookup
 from jax_ltblas._choice.data import Operand
-from jax_ltblas._choice.task import PLAIN, Candidate, Found, Rule, StaleError
+from jax_ltblas._choice.task import PLAIN, Candidate, Found, HardCase, Rule, StaleError
 from jax_ltblas._core import jax_internals
 from jax_ltblas._core.options import resolve_options
 from jax_ltblas._primitive.declare import Site, declare_primitive
@@ -33,6 +33,7 @@ class World:
     version: int = 1
     offered: tuple = ("slow", "quick")
     rule_prefers_handler: bool = True
+    plain_is_faulty: bool = False
     on_candidates: object = None
     ran: list = dataclasses.field(default_factory=list)
     searches: list = dataclasses.field(default_factory=list)
@@ -48,7 +49,7 @@ def _on_host(name, x):
     world.ran.append(name)
     time.sleep(MILLISECONDS.get(name, 0) / 1000)
     doubled = 2 * np.array(x)
-    if name == "wrong":
+    if name == "wrong" or (name == "plain" and world.plain_is_faulty and x[-1] != 0):
         doubled[-1] += 1
     return doubled
 
@@ -70,7 +71,10 @@ class _Contest:
         self.plain = functools.partial(_run, "plain")
 
     def hard_cases(self, operands):
-        return []
+        # Not the same results, but as near as a faulty plain definition needs.
+        easy = np.zeros(self.operands[0].shape, np.float32)
+        hard = easy + np.float32(1e-9)
+        return [HardCase((hard,), (easy,))] if world.plain_is_faulty else []
 
     def restore(self, implementation, settings):
         return _Task(None).restore(None, implementation, settings)

@@ -1,4 +1,4 @@
-"""What the tuner needs of a product: its operands, its tolerance and its candidates."""
+"""Picks the few ways to run a product that the tuner times whole."""
 
 import dataclasses
 import math
@@ -6,17 +6,16 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from jax_ltblas._choice.budget import Budget
-from jax_ltblas._choice.data import Operand, OperandSet
+from jax_ltblas._choice.data import OperandSet
 from jax_ltblas._choice.search import Trial
-from jax_ltblas._choice.task import Candidate, StaleError
-from jax_ltblas._core.dtypes import BF16, C64, C128, F16, F32, F64, scale_dtype
+from jax_ltblas._choice.task import Candidate, HardCase, StaleError
+from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._ops.matmul import search, ways
-from jax_ltblas._ops.matmul.arithmetic import arithmetic_of
 from jax_ltblas._ops.matmul.call import Configuration
 from jax_ltblas._ops.matmul.candidates import strategies_to_tune, tightest
+from jax_ltblas._ops.matmul.checks import hard_cases_of, random_operands, tolerance_of
 from jax_ltblas._ops.matmul.estimates import padding_pays, time_around_call
 from jax_ltblas._ops.matmul.padding import aligned
 from jax_ltblas._ops.matmul.plain import plain_product
@@ -24,12 +23,6 @@ from jax_ltblas._ops.matmul.problem import Problem
 from jax_ltblas._ops.matmul.settings import configuration_in, settings_of, strategy_in
 from jax_ltblas._ops.matmul.strategy import Strategy
 from jax_ltblas._table.entry import Settings
-
-# A few roundings to the type. Integers must be exact.
-_TOLERANCES = {BF16: 1.2e-2, F16: 2e-3, F32: 5e-5, C64: 5e-5, F64: 1e-12, C128: 1e-12}
-_TF32_TOLERANCE = 3e-3
-# Beyond this depth, the sum's own error grows, in proportion on tensor cores.
-_SHALLOW_K = 4096
 
 # Shares of the time: to compare strategies, and for the last rounds among the best algorithms.
 _SCREENING_SHARE, _RACE_SHARE = 0.3, 0.12
@@ -57,45 +50,13 @@ class ProductContest:
         }
         product = problem.product.replace(terms=terms._replace(**tame))
         self._problem, self._gpu = dataclasses.replace(problem, product=product), gpu
-
-    @property
-    def operands(self) -> list[Operand]:
-        problem, product = self._problem, self._problem.product
-        types = [scale_dtype(product.dtype), product.dtype] * 2
-        return [
-            Operand(problem.shape(product.lhs), problem.lhs_dtype),
-            # This keeps results near one, where activations are not trivial.
-            Operand(problem.shape(product.rhs), problem.rhs_dtype, problem.mnk[2] ** -0.5),
-            *(
-                Operand(problem.shape(labels), dtype)
-                for labels, dtype in zip(product.terms, types, strict=True)
-                if isinstance(labels, tuple)
-            ),
-        ]
-
-    @property
-    def tolerance(self) -> float:
-        problem, arithmetic = self._problem, arithmetic_of(self._problem)
-        rounded = [problem.product.dtype, arithmetic.output]
-        if not problem.lhs_dtype == problem.rhs_dtype == arithmetic.input:
-            rounded.append(arithmetic.input)
-        summing = _TOLERANCES.get(scale_dtype(arithmetic.output), 0) * problem.mnk[2] / _SHALLOW_K
-        tf32 = _TF32_TOLERANCE if arithmetic.allows_tf32 else 0
-        return max(tf32, summing, *(_TOLERANCES.get(dtype, 0) for dtype in rounded))
+        self.operands, self.tolerance = random_operands(self._problem), tolerance_of(self._problem)
 
     def plain(self, *operands: jax.Array) -> Sequence[jax.Array]:
         return plain_product(*operands, product=self._problem.product)
 
-    def hard_cases(self, operands: OperandSet) -> list[OperandSet]:
-        """A traced beta of zero must hide an addend of NaN."""
-        product = self._problem.product
-        if not isinstance(product.terms.beta, tuple) or product.dtype not in _TOLERANCES:
-            return []
-        alpha, addend, beta, bias = product.terms.filled(operands[2:])
-        # Made on the host, so that nothing compiles.
-        addend, beta = np.full(addend.shape, np.nan, addend.dtype), np.zeros(beta.shape, beta.dtype)
-        terms = alpha, jax.device_put(addend), jax.device_put(beta), bias
-        return [(*operands[:2], *(term for term in terms if isinstance(term, jax.Array)))]
+    def hard_cases(self, operands: OperandSet) -> list[HardCase]:
+        return hard_cases_of(self._problem, operands)
 
     def restore(self, implementation: str, settings: Settings) -> Candidate:
         return ways.restore(self._problem, True, self._gpu, implementation, settings)
@@ -133,7 +94,7 @@ class ProductContest:
 
     def _screen(self, seconds: float, budget: Budget) -> list[_Screened]:
         """Times the heuristic's list for each strategy that could win. The best comes first."""
-        end, screened = budget.spent + seconds, list[_Screened]()
+        end, screened, failure = budget.spent + seconds, list[_Screened](), ""
         for strategy in strategies_to_tune(self._problem):
             around = time_around_call(strategy)
             if screened:
@@ -150,6 +111,10 @@ class ProductContest:
             if not best.failure:
                 screened.append(_Screened(best.microseconds + around, strategy, best))
                 screened.sort(key=lambda each: each.microseconds)
+            elif best.is_suggested:
+                failure = best.failure
+        if failure and not screened:
+            raise UnsupportedError(f"none of cuBLASLt's algorithms ran: {failure}")
         return screened
 
     def _explore(
