@@ -94,6 +94,16 @@ def test_the_verdict_counts_the_fusion_that_would_be_lost(ffi, assisted, fusible
     assert ways[0].implementation == outcome.implementation
 
 
+def test_behind_xla_the_handler_s_way_is_its_fastest_alone():
+    results = [
+        Result(PLAIN, 100),
+        Result(Candidate("ffi", {"copies": True}, ""), 105),
+        Result(Candidate("ffi", {"copies": False}, "", bare_arrays=frozenset({1})), 99),
+    ]
+    _, ways = judge(Job("", None, False, [{1: 2**25}]), Results(results, True))
+    assert [way.microseconds for way in ways] == [100, 99]
+
+
 def test_a_clock_that_measures_the_host_gives_no_verdict():
     results = [Result(PLAIN, 50), Result(Candidate("ffi", {"a": 1}, ""), 60)]
     outcome, ways = judge(Job("", None, False, [{}]), Results(results, False))

@@ -1,8 +1,8 @@
 """Measures the table that the package ships: `tune_shipped_table.py FILE.json [BUDGET]`.
 
-Every layer is tuned beside the neighbours that suit XLA best: a weight that it can slice from a
-stack, and an addition that it can fuse. The table serves programs that nobody has tuned, so
-cuBLASLt must win even then.
+The table serves programs that nobody has tuned, so layers are tuned beside the neighbours that suit
+XLA best: an addition that it can fuse and, where few tokens make the weight's bytes decide, a
+weight that it can slice from a stack.
 """
 
 import functools
@@ -17,6 +17,7 @@ import jax_ltblas as lt
 
 INFERENCE_TOKENS = (1, 32, 1024)
 TRAINING_TOKENS = 8192
+FEW_TOKENS = 32
 
 
 class Layer(NamedTuple):
@@ -55,14 +56,14 @@ def apply(layer: Layer, bias: jax.Array, x: jax.Array, w: jax.Array) -> jax.Arra
     return y if layer.activation else y + bias
 
 
-def inference(layer: Layer, x: jax.Array, stack: jax.Array, bias: jax.Array) -> jax.Array:
-    return apply(layer, bias, x, stack[0])
+def inference(layer: Layer, x: jax.Array, w: jax.Array, bias: jax.Array) -> jax.Array:
+    return apply(layer, bias, x, jnp.stack([w, w])[0] if len(x) <= FEW_TOKENS else w)
 
 
-def training(layer: Layer, x: jax.Array, stack: jax.Array, bias: jax.Array) -> list[jax.Array]:
-    y, pullback = jax.vjp(functools.partial(apply, layer, bias), x, stack[0])
+def training(layer: Layer, x: jax.Array, w: jax.Array, bias: jax.Array) -> list[jax.Array]:
+    y, pullback = jax.vjp(functools.partial(apply, layer, bias), x, w)
     dx, dw = pullback(jnp.ones_like(y))
-    return [y, dx + x, dw + stack[1]]
+    return [y, dx + x, dw + w]
 
 
 def models() -> tuple[Callable[..., Any], list[list[jax.ShapeDtypeStruct]]]:
@@ -72,7 +73,7 @@ def models() -> tuple[Callable[..., Any], list[list[jax.ShapeDtypeStruct]]]:
 
     def shapes(layer: Layer, tokens: int) -> list[jax.ShapeDtypeStruct]:
         weight = (layer.n, layer.k) if layer.is_tied else (layer.k, layer.n)
-        all_shapes = (tokens, layer.k), (2, *weight), (layer.n,)
+        all_shapes = (tokens, layer.k), weight, (layer.n,)
         return [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in all_shapes]
 
     def run(*sets: list[jax.Array]) -> list[Any]:

@@ -65,8 +65,10 @@ def judge(job: Job, measured: Results) -> tuple[Outcome, tuple[Way, ...]]:
     )
     outcome = Outcome(job.problem, "untuned", "", results[0].microseconds, candidates=timings)
     finishers = [result for result in results if not result.dropped]
-    if measured.are_comparable:
-        finishers.sort(key=lambda result: _cost(job, result))
+    if measured.are_comparable and finishers:
+        winner = min(finishers, key=lambda result: _cost(job, result))
+        # A runner-up serves programs that insist on it, whose neighbours are unknown.
+        finishers.sort(key=lambda result: (result is not winner, result.microseconds))
     best = {result.candidate.implementation: result for result in reversed(finishers)}
     handler = best.get("ffi")
 
