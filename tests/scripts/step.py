@@ -36,7 +36,7 @@ jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
 program = lowered.compile()
 cache_hit = "/jax/compilation_cache/cache_hits" in events
 digests = [
-    hashlib.sha256(b"".join(x.tobytes() for x in jax.device_get(program(*arrays)))).hexdigest()
+    " ".join(hashlib.sha256(x.tobytes()).hexdigest()[:8] for x in jax.device_get(program(*arrays)))
     for _ in range(5)
 ]
 runs_on = sorted({entry.implementation for entry in lt.explain(step, *arrays)})

@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.interpreters import ad
 
 from jax_ltblas._core import jax_internals
 from jax_ltblas._core.dtypes import scale_dtype
 from jax_ltblas._core.options import Options
-from jax_ltblas._ops.matmul.plain import spread
 from jax_ltblas._ops.matmul.primitive import bind_product, product_p
-from jax_ltblas._ops.matmul.product import Product, Terms, positions, without
+from jax_ltblas._ops.matmul.product import Product, Terms
+from jax_ltblas._ops.matmul.sums import spread_term, sum_to
 from jax_ltblas._ops.matmul.tangents import scaled_product, sum_tangents
 
 
@@ -41,7 +40,7 @@ def _transpose(
         elif index < factor_count:
             value = _alpha_cotangent(product, options, cotangent, *operands[:2])
         else:
-            value = _summand_cotangent(product, cotangent, operands[2:], index - 2)
+            value = _summand_cotangent(product, options, cotangent, operands[2:], index - 2)
         results[index] = jax_internals.with_weak_type(value, aval.dtype, aval.weak_type)
     return results
 
@@ -58,11 +57,15 @@ def _operand_cotangent(
     if isinstance(labels, tuple) and labels:
         # A mapped alpha may vary along an axis that this product sums over.
         wide = cotangent.astype(scale_dtype(cotangent.dtype))
-        cotangent = (spread(alpha, labels, product, wide) * wide).astype(cotangent.dtype)
+        cotangent = (spread_term(options, alpha, labels, product, wide) * wide).astype(
+            cotangent.dtype
+        )
         labels = None
-    backward = product.replace(
-        terms=Terms(labels), out_sharding=jax_internals.explicit_sharding(aval)
-    )
+    sharding = jax_internals.explicit_sharding(aval)
+    if sharding is None and product.out_sharding is not None:
+        # An array from the host has no mesh, and is whole on every device.
+        sharding = product.out_sharding.update(spec=aval.sharding.spec)
+    backward = product.replace(terms=Terms(labels), out_sharding=sharding)
     if index == 0:
         backward = backward.replace(lhs=product.out, out=product.lhs)
         return scaled_product(backward, options, cotangent, operands[1], alpha)
@@ -74,16 +77,17 @@ def _alpha_cotangent(
     product: Product, options: Options, cotangent: jax.Array, lhs: jax.Array, rhs: jax.Array
 ) -> jax.Array:
     (bare,) = bind_product(product.without_epilogue(), options, lhs, rhs)
-    summed = positions(without(product.out, product.terms.alpha), product.out)
-    return jnp.sum(cotangent.astype(bare.dtype) * bare, summed)
+    return sum_to(options, cotangent.astype(bare.dtype) * bare, product.terms.alpha, product)
 
 
 def _summand_cotangent(
-    product: Product, cotangent: jax.Array, arrays: Sequence[Any], index: int
+    product: Product, options: Options, cotangent: jax.Array, arrays: Sequence[Any], index: int
 ) -> jax.Array:
     def contribution(term: jax.Array) -> jax.Array:
         only = [term if i == index else None for i in range(len(arrays))]
-        return functools.reduce(operator.add, sum_tangents(product, arrays, only, cotangent))
+        return functools.reduce(
+            operator.add, sum_tangents(product, options, arrays, only, cotangent)
+        )
 
     return jax.linear_transpose(contribution, ad.zeros_like_aval(arrays[index].aval))(cotangent)[0]
 

@@ -89,7 +89,13 @@ def _scale_addend_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array
     return scale_addend(beta, addend), sum(parts[1:], parts[0])
 
 
-def addend_term(beta: Any, addend: jax.Array, product: Product, like: Any) -> jax.Array:
+def addend_term(
+    beta: Any,
+    addend: jax.Array,
+    product: Product,
+    like: Any,
+    spread: Callable[..., jax.Array] = spread,
+) -> jax.Array:
     addend = spread(addend, product.terms.addend, product, like)
     if beta is None:
         return addend

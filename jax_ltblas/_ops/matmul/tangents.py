@@ -13,9 +13,10 @@ from jax.interpreters import ad, partial_eval
 from jax_ltblas._core import jax_internals
 from jax_ltblas._core.dtypes import scale_dtype
 from jax_ltblas._core.options import Options
-from jax_ltblas._ops.matmul.plain import ACTIVATIONS, addend_term, spread
+from jax_ltblas._ops.matmul.plain import ACTIVATIONS, addend_term
 from jax_ltblas._ops.matmul.primitive import bind_product, product_p
 from jax_ltblas._ops.matmul.product import Activation, Labels, Product, Terms, positions
+from jax_ltblas._ops.matmul.sums import spread_term
 
 
 def scaled_product(
@@ -46,7 +47,7 @@ def _jvp(
         parts.append(scaled_product(product, options, lhs, rhs_dot, alpha))
     if isinstance(product.terms.alpha, tuple) and tangents[2] is not None:
         parts.append(scaled_product(product, options, lhs, rhs, tangents[2]))
-    parts += sum_tangents(product, arrays, tangents[2:], like=results[0])
+    parts += sum_tangents(product, options, arrays, tangents[2:], like=results[0])
 
     count = 1 + product.keeps_preactivation
     if not parts:
@@ -83,15 +84,19 @@ def _as_stored(primal: jax.Array, tangent: Any, labels: Labels) -> tuple[jax.Arr
 
 
 def sum_tangents(
-    product: Product, arrays: Sequence[Any], tangents: Sequence[Any], like: jax.Array
+    product: Product,
+    options: Options,
+    arrays: Sequence[Any],
+    tangents: Sequence[Any],
+    like: jax.Array,
 ) -> list[jax.Array]:
     """The parts of the tangent of `beta * addend + bias`; a tangent that is None adds none."""
-    labels = product.terms
+    labels, spread = product.terms, functools.partial(spread_term, options)
     terms, tangent = labels.filled(arrays), labels.filled(tangents)
     wide = jax.ShapeDtypeStruct(like.shape, scale_dtype(like.dtype))
     parts = []
     if tangent.addend is not None:
-        parts.append(addend_term(terms.beta, tangent.addend, product, wide))
+        parts.append(addend_term(terms.beta, tangent.addend, product, wide, spread))
     if isinstance(labels.beta, tuple) and tangent.beta is not None:
         addend = spread(terms.addend, labels.addend, product, wide)
         parts.append(spread(tangent.beta, labels.beta, product, wide) * addend)

@@ -1,0 +1,48 @@
+"""Sums and broadcasts in derivatives. The transpose of a broadcast is a sum.
+
+XLA picks a sum's kernel, and with it the order of the terms, by timing. Under `deterministic=True`
+both are therefore products with ones.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_ltblas._core.jax_internals import resolve_precision
+from jax_ltblas._core.options import Options
+from jax_ltblas._ops.matmul.plain import spread
+from jax_ltblas._ops.matmul.primitive import bind_product
+from jax_ltblas._ops.matmul.product import Labels, Product, positions, without
+
+
+def spread_term(
+    options: Options, term: Any, labels: Labels | complex, product: Product, like: Any
+) -> jax.Array:
+    """As `plain.spread`."""
+    if not isinstance(labels, tuple) or not _takes_product(options, product, labels):
+        return spread(term, labels, product, like)
+    return _with_ones(options, term.astype(like.dtype), labels, product.out, like.shape)
+
+
+def sum_to(options: Options, x: jax.Array, labels: Labels, product: Product) -> jax.Array:
+    """Sums an array of the result's shape over every axis but `labels`."""
+    if not _takes_product(options, product, labels):
+        return jnp.sum(x, positions(without(product.out, labels), product.out))
+    return _with_ones(options, x, product.out, labels, x.shape)
+
+
+def _takes_product(options: Options, product: Product, labels: Labels) -> bool:
+    # A result with explicit sharding is XLA's in any case.
+    return options.deterministic and product.out_sharding is None and labels != product.out
+
+
+def _with_ones(
+    options: Options, x: jax.Array, given: Labels, wanted: Labels, shape: Any
+) -> jax.Array:
+    """`shape` is that of whichever has more labels."""
+    fewer, whole = sorted((given, wanted), key=len)
+    others = without(whole, fewer)
+    ones = jnp.ones([shape[axis] for axis in positions(others, whole)], x.dtype)
+    product = Product(others, given, wanted, x.dtype, resolve_precision("highest"))
+    return bind_product(product, options, ones, x)[0]
