@@ -106,11 +106,15 @@ def _time(race: Race, budget: Budget) -> tuple[dict[int, float], bool]:
     estimates = list(race.by_wall_clock(1, 1).values())
     call_of_each = sum(estimates) + len(estimates) * _CALL_OVERHEAD_SECONDS
     pauses = len(estimates) * 1.3 * PAUSE_SECONDS
-    seconds = _SHARE_OF_WHAT_IS_LEFT * budget.left - _SESSION_SECONDS
-    rounds = min(max(int(seconds / (2 * call_of_each + pauses)), _MIN_ROUNDS), _MAX_ROUNDS)
-    affordable = (seconds / rounds - pauses) / call_of_each
-    calls = max(int(min(affordable, _TURN_SECONDS / min(estimates), _MAX_CALLS)), 1)
-    if by_device := race.by_device(rounds, calls):
+
+    def rounds_and_calls() -> tuple[int, int]:
+        seconds = _SHARE_OF_WHAT_IS_LEFT * budget.left - _SESSION_SECONDS
+        rounds = min(max(int(seconds / (2 * call_of_each + pauses)), _MIN_ROUNDS), _MAX_ROUNDS)
+        affordable = (seconds / rounds - pauses) / call_of_each
+        return rounds, max(int(min(affordable, _TURN_SECONDS / min(estimates), _MAX_CALLS)), 1)
+
+    if by_device := race.by_device(*rounds_and_calls()):
         return by_device, True
-    by_wall = race.by_wall_clock(_MIN_ROUNDS, calls)
+    # Without CUPTI, that race ran and gave no times, so this one gets only what is left.
+    by_wall = race.by_wall_clock(*rounds_and_calls())
     return by_wall, min(by_wall.values()) >= WALL_CLOCK_FLOOR_SECONDS
