@@ -155,7 +155,7 @@ def test_no_algorithm_reads_the_addend_when_a_traced_beta_is_zero(dtype, m, n, k
 
 
 @pytest.mark.parametrize("implementation", ["auto", "xla"])
-@pytest.mark.parametrize("k", [9, 16, 17, 32, 40])
+@pytest.mark.parametrize("k", [9, 16, 17, 32, 40, 100, 512])
 def test_short_int8_products_through_xla(implementation, k):
     rng = np.random.default_rng(k)
     a, b = (rng.integers(-128, 128, shape, np.int8) for shape in ((6, k), (k, 5)))
@@ -166,3 +166,13 @@ def test_short_int8_products_through_xla(implementation, k):
             lt.gemm(a, b, alpha=3, preferred_element_type=jnp.int32), 3 * exact
         )
         np.testing.assert_array_equal(lt.matmul(a, b), exact.astype(np.int8))
+
+
+@pytest.mark.parametrize("implementation", ["auto", "xla"])
+def test_the_largest_int8_sum_that_goes_through_f32_is_exact(implementation):
+    a = np.full((4, 512), -128, np.int8)
+    a[:, -1] = 1
+    multiply = functools.partial(
+        lt.matmul, preferred_element_type=jnp.int32, implementation=implementation
+    )
+    np.testing.assert_array_equal(multiply(a, a.T), 511 * 128**2 + 1)

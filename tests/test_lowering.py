@@ -144,6 +144,15 @@ def test_int8_operands_are_made_contiguous_along_k():
     assert only_call(lambda a, b: multiply(a, b.T), a, a).operand_makers == [None, None]
 
 
+@pytest.mark.parametrize(
+    ("m", "k", "in_f32"), [(8, 40, True), (8, 513, False), (4096, 40, False), (4096, 16, True)]
+)
+def test_small_int8_products_avoid_xla_s_int8_kernels(m, k, in_f32):
+    multiply = functools.partial(lt.matmul, preferred_element_type=jnp.int32)
+    operands = shaped(m, k, dtype="int8"), shaped(k, m, dtype="int8")
+    assert ("xf32>" in lower_for_cuda(multiply, *operands, implementation="xla").text) == in_f32
+
+
 def test_xla_binds_no_primitive_of_ours():
     layer = functools.partial(lt.linear, activation="gelu", implementation="xla")
     jaxpr = jax.make_jaxpr(jax.grad(lambda x: layer(x, x, x[0]).sum()))(shaped(8, 8))

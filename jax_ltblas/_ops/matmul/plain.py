@@ -15,6 +15,10 @@ from jax_ltblas._core.dtypes import F32, I8, I32, scale_dtype
 from jax_ltblas._ops.matmul.product import Activation, Labels, Product, positions
 
 _INT8_INSTRUCTION_DEPTH = 32
+# Sums of this many int8 products stay below 2**24, so f32 holds them exactly.
+_EXACT_F32_DEPTH = 512
+# Up to this many multiplications, a launch takes the time, so f32 costs next to nothing.
+_TINY_MULTIPLICATIONS = 2**24
 
 
 def _gelu(x: jax.Array) -> jax.Array:
@@ -34,15 +38,20 @@ def plain_product(
     return apply_epilogue(_contract(lhs, rhs, product.without_epilogue()), *terms, product=product)
 
 
-def _is_short_int8(lhs: jax.Array, rhs: jax.Array, product: Product) -> bool:
+def _risks_faulty_int8_kernel(lhs: jax.Array, rhs: jax.Array, product: Product) -> bool:
+    """On an H100, one of XLA's kernels returns twice the product. It was seen on small ones."""
     k = math.prod(lhs.shape[axis] for axis in positions(product.contracted, product.lhs))
     integers = lhs.dtype == rhs.dtype == I8 and jnp.issubdtype(product.dtype, jnp.signedinteger)
-    return integers and isinstance(k, int) and k < _INT8_INSTRUCTION_DEPTH
+    if not integers or not isinstance(k, int) or k > _EXACT_F32_DEPTH:
+        return False
+    columns = (rhs.shape[axis] for axis in positions(product.rhs_free, product.rhs))
+    multiplications = math.prod((*lhs.shape, *columns))
+    is_tiny = isinstance(multiplications, int) and multiplications <= _TINY_MULTIPLICATIONS
+    return is_tiny or k < _INT8_INSTRUCTION_DEPTH
 
 
 def _contract(lhs: jax.Array, rhs: jax.Array, product: Product) -> jax.Array:
-    if _is_short_int8(lhs, rhs, product):
-        # On an H100, XLA can return twice such a product. Sums this short are exact in f32.
+    if _risks_faulty_int8_kernel(lhs, rhs, product):
         sums = _contract(lhs.astype(F32), rhs.astype(F32), product.replace(dtype=F32))
         return sums.astype(I32).astype(product.dtype)
     contracted, batch = product.contracted, product.batch
