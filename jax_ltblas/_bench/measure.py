@@ -16,7 +16,7 @@ from jax_ltblas._choice.accuracy import distance
 from jax_ltblas._choice.data import OperandSet, count_bytes, operand_sets
 from jax_ltblas._choice.explain import explain
 from jax_ltblas._choice.timing import Contender
-from jax_ltblas._core.dtypes import C128, F64
+from jax_ltblas._core.dtypes import needs_x64
 from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._core.options import options
 
@@ -43,7 +43,7 @@ class Measurement:
 
 
 def measure(row: Row, torch: Any | None) -> Measurement:
-    with jax.enable_x64(row.kind.dtype in (F64, C128)):
+    with jax.enable_x64(needs_x64(row.kind.dtype)):
         sets = operand_sets(row.operands)
         cells, contenders = _prepare(row, sets, torch)
         expected = jax.tree.leaves(contenders["xla"].launch(0))

@@ -11,6 +11,7 @@ from jax_ltblas._choice.accuracy import distance
 from jax_ltblas._choice.budget import Budget
 from jax_ltblas._choice.task import PLAIN, Candidate, Computation, Contest
 from jax_ltblas._choice.timing import PAUSE_SECONDS, WALL_CLOCK_FLOOR_SECONDS, Contender, Race
+from jax_ltblas._table.entry import rounded
 
 # XLA reports some of a handler's errors as ValueError.
 LAUNCH_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
@@ -72,7 +73,7 @@ def run_contest(contest: Contest, candidates: Sequence[Candidate], budget: Budge
     contenders = {index: Contender.of(program, sets) for index, program in programs.items()}
     seconds, are_comparable = _time(Race(contenders, len(sets)), budget)
     for index, time in seconds.items():
-        results[index] = results[index]._replace(microseconds=float(f"{time * 1e6:.4g}"))
+        results[index] = results[index]._replace(microseconds=rounded(time * 1e6))
     return Results(results, are_comparable)
 
 

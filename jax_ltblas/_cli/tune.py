@@ -8,7 +8,7 @@ from jax_ltblas._bench.matmul_rows import KINDS, product_row
 from jax_ltblas._bench.shapes_file import read_shapes
 from jax_ltblas._choice.data import shapes_of
 from jax_ltblas._cli import arguments as shared
-from jax_ltblas._core.dtypes import C128, F64
+from jax_ltblas._core.dtypes import needs_x64
 from jax_ltblas._core.options import options
 from jax_ltblas.tuning._tune import tune
 from jax_ltblas.tuning._tuner import check_budget
@@ -25,7 +25,7 @@ def run_tune(arguments: argparse.Namespace) -> int:
     rows = [product_row(kind, shape) for shape in dict.fromkeys(read_shapes(arguments.shapes))]
     check_budget(arguments.budget)
     shared.require_gpu()
-    with jax.enable_x64(KINDS[kind].dtype in (F64, C128)), options(implementation="auto"):
+    with jax.enable_x64(needs_x64(KINDS[kind].dtype)), options(implementation="auto"):
         report = tune(
             lambda *sets: [row.ours(*each) for row, each in zip(rows, sets, strict=True)],
             *(shapes_of(row.operands) for row in rows),

@@ -15,6 +15,11 @@ def is_real_float(dtype: np.dtype) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
 
 
+def needs_x64(dtype: np.dtype) -> bool:
+    """Whether a product's array of this type exists only under `jax.enable_x64`."""
+    return dtype in (F64, C128)
+
+
 def scale_dtype(dtype: np.dtype) -> np.dtype:
     """The type of alpha and beta, and of the arithmetic on them, for a result of `dtype`."""
     return F32 if is_real_float(dtype) and dtype.itemsize < F32.itemsize else dtype

@@ -13,7 +13,7 @@ from jax_ltblas._choice.lookup import Choice, choose
 from jax_ltblas._choice.recorder import Decision, Runner, Use, current_recording, is_recording
 from jax_ltblas._choice.task import Computation, Task
 from jax_ltblas._core import jax_internals
-from jax_ltblas._core.dtypes import C128, F64
+from jax_ltblas._core.dtypes import needs_x64
 from jax_ltblas._core.errors import TuningMissError, UnsupportedError
 from jax_ltblas._core.options import Options
 from jax_ltblas._primitive import neighbours
@@ -83,7 +83,7 @@ def _lower(
         if isinstance(task, str):
             choice = Choice(task)
         elif recording and recording.collects_uses:
-            wide = any(aval.dtype in (F64, C128) for aval in (*ctx.avals_in, *ctx.avals_out))
+            wide = any(needs_x64(aval.dtype) for aval in (*ctx.avals_in, *ctx.avals_out))
             recording.uses.append(Use(str(site.problem), task, wide))
             return neighbours.lower_marked(len(recording.uses) - 1, lower_plain, values)
         else:

@@ -12,6 +12,11 @@ Settings = Mapping[str, Any]
 Origin = Literal["search", "import", "tune"]
 
 
+def rounded(microseconds: float) -> float:
+    """To the four digits that a table keeps of a time."""
+    return float(f"{microseconds:.4g}")
+
+
 class Key(NamedTuple):
     operation: str
     problem: str

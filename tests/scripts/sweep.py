@@ -17,7 +17,7 @@ from jax_ltblas._bench.shapes_file import read_shapes
 from jax_ltblas._choice import data
 from jax_ltblas._choice.accuracy import distance
 from jax_ltblas._choice.timing import Contender, Race
-from jax_ltblas._core.dtypes import F64
+from jax_ltblas._core.dtypes import needs_x64
 from jax_ltblas._table import sources
 
 BUDGET_SECONDS = 1.0
@@ -65,7 +65,7 @@ def measure(row, table):
 def run(shapes, table, span=":"):
     rows = standard_rows() + [product_row("f16", s) for s in read_shapes(pathlib.Path(shapes))]
     for row in rows[slice(*(int(end) if end else None for end in span.split(":")))]:
-        with jax.enable_x64(row.kind.dtype == F64):
+        with jax.enable_x64(needs_x64(row.kind.dtype)):
             print(json.dumps(measure(row, table)), flush=True)
 
 

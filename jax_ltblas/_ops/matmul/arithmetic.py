@@ -57,6 +57,10 @@ def arithmetic_of(problem: Problem) -> Arithmetic:
     return Arithmetic(widest, widest, allows_tf32 and widest in (F32, C64))
 
 
+def converts_operands(problem: Problem, arithmetic: Arithmetic) -> bool:
+    return not problem.lhs_dtype == problem.rhs_dtype == arithmetic.input
+
+
 def uses_tf32(problem: Problem, arithmetic: Arithmetic) -> bool:
     """XLA keeps full precision for vectors and tiny matrices, where TF32 would gain nothing."""
     m, n, k = problem.mnk

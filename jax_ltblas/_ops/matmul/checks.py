@@ -11,7 +11,7 @@ from jax import lax
 from jax_ltblas._choice.data import INTEGER_DEVIATION, Operand, OperandSet
 from jax_ltblas._choice.task import HardCase
 from jax_ltblas._core.dtypes import BF16, C64, C128, F16, F32, F64, scale_dtype
-from jax_ltblas._ops.matmul.arithmetic import arithmetic_of
+from jax_ltblas._ops.matmul.arithmetic import arithmetic_of, converts_operands
 from jax_ltblas._ops.matmul.problem import Problem
 from jax_ltblas._ops.matmul.product import positions
 
@@ -50,7 +50,7 @@ def random_operands(problem: Problem) -> list[Operand]:
 def tolerance_of(problem: Problem) -> float:
     arithmetic = arithmetic_of(problem)
     rounded = [problem.product.dtype, arithmetic.output]
-    if not problem.lhs_dtype == problem.rhs_dtype == arithmetic.input:
+    if converts_operands(problem, arithmetic):
         rounded.append(arithmetic.input)
     depth = problem.mnk[2] / _SHALLOW_K
     growth = depth if arithmetic.allows_tf32 or arithmetic.input in (F16, BF16) else depth**0.5

@@ -17,7 +17,7 @@ from jax_ltblas._ops.matmul.call import Configuration
 from jax_ltblas._ops.matmul.candidates import strategies_to_tune, tightest
 from jax_ltblas._ops.matmul.checks import hard_cases_of, random_operands, tolerance_of
 from jax_ltblas._ops.matmul.estimates import padding_pays, time_around_call
-from jax_ltblas._ops.matmul.padding import aligned
+from jax_ltblas._ops.matmul.padding import aligned, is_aligned
 from jax_ltblas._ops.matmul.plain import plain_product
 from jax_ltblas._ops.matmul.problem import Problem
 from jax_ltblas._ops.matmul.settings import configuration_in, settings_of, strategy_in
@@ -102,7 +102,7 @@ class ProductContest:
                     break
                 best_time, leader, _ = screened[0]
                 extra = around - time_around_call(leader)
-                share = _HOPELESS_EXTRA_COPIES if aligned(leader) == leader else math.inf
+                share = _HOPELESS_EXTRA_COPIES if is_aligned(leader) else math.inf
                 if around > _HOPELESS_COPIES * best_time or extra > share * best_time:
                     continue
             best, *_ = search.time_algorithms(

@@ -6,7 +6,7 @@ A tie goes to XLA, which can fuse a product with its neighbours.
 import math
 
 from jax_ltblas._core.dtypes import BF16, F16, F32, I8
-from jax_ltblas._ops.matmul.arithmetic import uses_tf32
+from jax_ltblas._ops.matmul.arithmetic import converts_operands, uses_tf32
 from jax_ltblas._ops.matmul.estimates import speedup_on_odd_operands
 from jax_ltblas._ops.matmul.padding import is_aligned
 from jax_ltblas._ops.matmul.strategy import Strategy
@@ -19,8 +19,7 @@ def why_library_wins(strategy: Strategy) -> str | None:
     """None where XLA is as fast."""
     problem = strategy.problem
     # XLA converts an operand as it reads it, where the library needs a copy.
-    converts = not problem.lhs_dtype == problem.rhs_dtype == strategy.arithmetic.input
-    if converts or not is_aligned(strategy):
+    if converts_operands(problem, strategy.arithmetic) or not is_aligned(strategy):
         return None
     if (speedup_on_odd_operands(strategy) or 0) > _MARGIN:
         return "XLA is slow on operands of odd length"

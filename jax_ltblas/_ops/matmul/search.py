@@ -14,6 +14,7 @@ from jax_ltblas._ops.matmul.call import MAX_WORKSPACE_BYTES, Algorithm, Configur
 from jax_ltblas._runtime.extension import check_matmul_algorithm
 from jax_ltblas._runtime.gpu import cuda_major_version, has_room
 from jax_ltblas._runtime.libraries import load_cublaslt
+from jax_ltblas._table.entry import rounded
 
 _REMEMBERED_CALLS = 8192
 _FIRST_COMPILE_SECONDS = 0.1
@@ -61,7 +62,7 @@ def _search_once(call: MatmulCall, gpu: Any) -> Finding:
         return Finding(None, best.failure)
     found = check_algorithm(call, gpu, Configuration.from_text(best.configuration))
     how = f"{found.how}, the fastest of {working}" if found.algorithm else found.how
-    return Finding(found.algorithm, how, float(f"{best.microseconds:.4g}"))
+    return Finding(found.algorithm, how, rounded(best.microseconds))
 
 
 def time_algorithms(
