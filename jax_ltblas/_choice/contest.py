@@ -114,8 +114,7 @@ def _time(race: Race, budget: Budget) -> tuple[dict[int, float], bool]:
         affordable = (seconds / rounds - pauses) / call_of_each
         return rounds, max(int(min(affordable, _TURN_SECONDS / min(estimates), _MAX_CALLS)), 1)
 
-    if by_device := race.by_device(*rounds_and_calls()):
+    if race.has_device_clock() and (by_device := race.by_device(*rounds_and_calls())):
         return by_device, True
-    # Without CUPTI, that race ran and gave no times, so this one gets only what is left.
     by_wall = race.by_wall_clock(*rounds_and_calls())
     return by_wall, min(by_wall.values()) >= WALL_CLOCK_FLOOR_SECONDS

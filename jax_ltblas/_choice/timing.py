@@ -19,6 +19,8 @@ WALL_CLOCK_FLOOR_SECONDS = 200e-6
 PAUSE_SECONDS = 1e-3
 _SPAN_PREFIX = "jax_ltblas.turn "
 
+_profiled_devices: set[Any] = set()
+
 
 class Contender(NamedTuple):
     # Starts one call on the operand set of this index.
@@ -40,6 +42,13 @@ class Race:
     def by_wall_clock(self, rounds: int, calls: int) -> dict[Any, float]:
         turns = self._turns(rounds)
         return self._medians(turns, [self._take_turn(name, calls) for name in turns], calls)
+
+    def has_device_clock(self) -> bool:
+        """Until it has worked once, tries the shortest race, which also pays for starting CUPTI."""
+        device = jax.config.jax_default_device
+        if device not in _profiled_devices and self.by_device(1, 1):
+            _profiled_devices.add(device)
+        return device in _profiled_devices
 
     def by_device(self, rounds: int, calls: int) -> dict[Any, float] | None:
         """The GPU's busy time. None if CUPTI is missing, or if another tool holds it."""
