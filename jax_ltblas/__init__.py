@@ -1,6 +1,7 @@
 """NVIDIA's math libraries inside `jax.jit`."""
 
 from jax_ltblas import tuning
+from jax_ltblas._accelerate.api import accelerate
 from jax_ltblas._choice.explain import explain
 from jax_ltblas._core.errors import TuningMissError, UnsupportedError
 from jax_ltblas._core.options import options
@@ -11,6 +12,7 @@ from jax_ltblas.tuning._tune import tune
 __all__ = [
     "TuningMissError",
     "UnsupportedError",
+    "accelerate",
     "dot_general",
     "dots_saveable",
     "explain",

@@ -15,7 +15,7 @@ from jax_ltblas._runtime.gpu import local_gpu  # noqa: E402
 
 from support.doubling import doubling  # noqa: E402
 
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 8)
 
 settings.register_profile(
     "seeded",

@@ -22,6 +22,8 @@ class XlaAttributes {
     return *value;
   }
 
+  bool Has(std::string_view name) const { return dictionary_.contains(name); }
+
   XlaAttributes Nested(std::string_view name) const {
     return XlaAttributes(Read<xla::ffi::Dictionary>(name));
   }

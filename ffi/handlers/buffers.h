@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string_view>
 
 #include "base/arithmetic.h"
@@ -46,6 +47,19 @@ class BufferReader {
     return {reinterpret_cast<void*>(start), buffer.size_bytes() - kMaxAlignment};
   }
 
+  // The dimensions of a buffer, without handing it out.
+  std::span<const int64_t> OperandShape(size_t index, std::string_view name) const {
+    auto buffer = operands_.get<xla::ffi::AnyBuffer>(index);
+    Require(buffer.has_value(), "the operand ", name, " is missing");
+    return ShapeOf(*buffer);
+  }
+
+  std::span<const int64_t> ResultShape(size_t index, std::string_view name) const {
+    auto buffer = results_.get<xla::ffi::AnyBuffer>(index);
+    Require(buffer.has_value(), "the result ", name, " is missing");
+    return ShapeOf(**buffer);
+  }
+
   void RequireAllRead() const {
     Require(next_operand_ == operands_.size() && next_result_ == results_.size(), "expected ",
             next_operand_, " operands and ", next_result_, " results, got ", operands_.size(),
@@ -57,6 +71,11 @@ class BufferReader {
     auto buffer = results_.get<xla::ffi::AnyBuffer>(next_result_++);
     Require(buffer.has_value(), "the result ", name, " is missing");
     return **buffer;
+  }
+
+  // XLA's call frame owns the dimensions.
+  static std::span<const int64_t> ShapeOf(const xla::ffi::AnyBuffer& buffer) {
+    return {buffer.dimensions().begin(), buffer.dimensions().size()};
   }
 
   static void* Checked(const xla::ffi::AnyBuffer& buffer, std::string_view name, ElementType type,

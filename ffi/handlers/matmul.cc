@@ -12,6 +12,22 @@ namespace {
 
 namespace ffi = xla::ffi;
 
+// A program that was exported with symbolic shapes has its sizes only in its buffers.
+MatmulSizes ReadSizes(const XlaAttributes& attributes, const BufferReader& reader) {
+  if (!attributes.Has("batch_axes")) return ReadMatmulSizes(attributes);
+  const XlaAttributes axes = attributes.Nested("batch_axes");
+  const auto d_shape = reader.ResultShape(0, "D");
+  const auto d_axis = axes.Read<int64_t>("d");
+  const MatrixLayout d = MatrixLayout::OfArray(d_shape, d_axis);
+  return {
+      .a = MatrixLayout::OfArray(reader.OperandShape(0, "A"), axes.Read<int64_t>("a")),
+      .b = MatrixLayout::OfArray(reader.OperandShape(1, "B"), axes.Read<int64_t>("b")),
+      .d = d,
+      .batch = d_axis < 0 ? 1 : d_shape[d_axis],
+      .bias_stride = axes.Read<int64_t>("bias") < 0 ? 0 : d.rows,
+  };
+}
+
 MatmulBuffers ReadBuffers(const MatmulProblem& problem, BufferReader reader) {
   const ElementType in = problem.input_type, out = problem.output_type;
   const int64_t d_span = problem.d.Span(problem.batch);
@@ -45,9 +61,12 @@ HostScale ReadScale(const XlaAttributes& attributes, std::string_view name, Elem
 ffi::Error Matmul(driver::CUstream stream, int32_t device, ffi::RemainingArgs operands,
                   ffi::RemainingRets results, ffi::Dictionary dictionary) {
   const XlaAttributes attributes(dictionary);
-  const auto read_problem = [&] { return ReadMatmulProblem(attributes); };
+  const BufferReader reader(operands, results);
+  const auto read_problem = [&] {
+    return ReadMatmulProblem(attributes, ReadSizes(attributes, reader));
+  };
   return Guard("ltblas_matmul", read_problem, [&](const MatmulProblem& problem) {
-    MatmulBuffers buffers = ReadBuffers(problem, BufferReader(operands, results));
+    MatmulBuffers buffers = ReadBuffers(problem, reader);
     const HostScale alpha = ReadScale(attributes, "alpha", problem.scale_type());
     const HostScale beta = ReadScale(attributes, "beta", problem.scale_type());
     if (!problem.scales_on_device) {

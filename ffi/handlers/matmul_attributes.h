@@ -7,13 +7,17 @@
 
 namespace ltblas {
 
-// The reader of what `MatmulCall.attributes` writes, be it in a custom call or a Python dict.
+struct MatmulSizes {
+  MatrixLayout a;
+  MatrixLayout b;
+  MatrixLayout d;
+  int64_t batch;
+  int64_t bias_stride;
+};
+
+// The readers of what `MatmulCall.attributes` writes, be it in a custom call or a Python dict.
 template <typename Attributes>
-MatmulProblem ReadMatmulProblem(const Attributes& attributes) {
-  const auto flag = [&](std::string_view name) { return attributes.template Read<bool>(name); };
-  const auto text = [&](std::string_view name) {
-    return attributes.template Read<std::string_view>(name);
-  };
+MatmulSizes ReadMatmulSizes(const Attributes& attributes) {
   const auto layout = [&](std::string_view name) {
     const auto fields = attributes.Nested(name);
     return MatrixLayout{
@@ -27,19 +31,39 @@ MatmulProblem ReadMatmulProblem(const Attributes& attributes) {
       .a = layout("a"),
       .b = layout("b"),
       .d = layout("d"),
+      .batch = attributes.template Read<int64_t>("batch"),
+      .bias_stride = attributes.template Read<int64_t>("bias_stride"),
+  };
+}
+
+template <typename Attributes>
+MatmulProblem ReadMatmulProblem(const Attributes& attributes, const MatmulSizes& sizes) {
+  const auto flag = [&](std::string_view name) { return attributes.template Read<bool>(name); };
+  const auto text = [&](std::string_view name) {
+    return attributes.template Read<std::string_view>(name);
+  };
+  return {
+      .a = sizes.a,
+      .b = sizes.b,
+      .d = sizes.d,
       .transpose_a = flag("transpose_a"),
       .transpose_b = flag("transpose_b"),
-      .batch = attributes.template Read<int64_t>("batch"),
+      .batch = sizes.batch,
       .input_type = ParseElementType(text("input_type")),
       .output_type = ParseElementType(text("output_type")),
       .tf32 = flag("tf32"),
       .has_addend = flag("has_addend"),
       .has_bias = flag("has_bias"),
-      .bias_stride = attributes.template Read<int64_t>("bias_stride"),
+      .bias_stride = sizes.bias_stride,
       .activation = ParseActivation(text("activation")),
       .keeps_preactivation = flag("keeps_preactivation"),
       .scales_on_device = flag("scales_on_device"),
   };
+}
+
+template <typename Attributes>
+MatmulProblem ReadMatmulProblem(const Attributes& attributes) {
+  return ReadMatmulProblem(attributes, ReadMatmulSizes(attributes));
 }
 
 }  // namespace ltblas

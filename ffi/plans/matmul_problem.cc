@@ -32,6 +32,16 @@ std::string DescribeLayout(const MatrixLayout& matrix, bool transposed) {
 
 }  // namespace
 
+MatrixLayout MatrixLayout::OfArray(std::span<const int64_t> shape, int64_t batch_axis) {
+  Require(-1 <= batch_axis && batch_axis <= 1 && shape.size() == (batch_axis < 0 ? 2u : 3u),
+          "an array of rank ", shape.size(), " cannot have the batch axis ", batch_axis);
+  const int64_t rows = shape.back();
+  if (batch_axis < 0) return {rows, shape[0], rows, 0};
+  const int64_t outer_stride = MultiplyAdd(shape[1], rows, 0);
+  if (batch_axis == 0) return {rows, shape[1], rows, outer_stride};
+  return {rows, shape[0], outer_stride, rows};
+}
+
 int64_t MatrixLayout::Span(int64_t batch) const {
   return MultiplyAdd(batch - 1, batch_stride, MultiplyAdd(columns - 1, leading, rows));
 }

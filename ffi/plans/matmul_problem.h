@@ -4,6 +4,7 @@
 #include <complex>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -17,6 +18,9 @@ struct MatrixLayout {
   int64_t columns;
   int64_t leading;
   int64_t batch_stride;
+
+  // Of a dense row-major array, whose last axis holds the rows. `batch_axis` is -1 for one matrix.
+  static MatrixLayout OfArray(std::span<const int64_t> shape, int64_t batch_axis);
 
   // From the first element to just past the last.
   int64_t Span(int64_t batch) const;

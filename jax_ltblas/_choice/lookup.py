@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jax_ltblas._choice.task import PLAIN, Candidate, StaleError, Task, key_of
@@ -9,7 +10,7 @@ from jax_ltblas._core.errors import TuningMissError, UnsupportedError
 from jax_ltblas._core.listing import printable
 from jax_ltblas._core.options import Options
 from jax_ltblas._runtime.gpu import local_gpu
-from jax_ltblas._table.entry import Entry, Key, Way
+from jax_ltblas._table.entry import Entry, Key, Settings, Way
 from jax_ltblas._table.sources import Source, cache_path, must_choose_alike, sources_for
 from jax_ltblas._table.store import store_at
 
@@ -27,6 +28,21 @@ def choose(task: Task, options: Options) -> Choice:
     lookup = _Lookup(task, options, local_gpu())
     choice = lookup.choose()
     return choice._replace(reason="; ".join([choice.reason, *lookup.ignored]))
+
+
+def foresee(make_task: Callable[[], Task | None], options: Options) -> str | None:
+    """What `choose` would rest on, without its search: None if it would take the plain definition.
+
+    Otherwise it is `"missing"` for a TuningMissError, or else text that changes with the verdict.
+    """
+    try:
+        task = make_task()
+        choice = task and _Preview(task, options, local_gpu()).choose()
+    except UnsupportedError:
+        return "unsupported" if options.implementation == "ffi" else None
+    except TuningMissError:
+        return "missing"
+    return repr(choice.candidate[:2]) if choice and choice.candidate is not PLAIN else None
 
 
 def _demand_for_handler(options: Options) -> str | None:
@@ -129,6 +145,11 @@ class _Lookup:
                 prefers_handler, reason = self._task.rule(self._gpu, like)
                 if not prefers_handler:
                     return Choice(reason)
+        return self._search(key, like, searched, reason)
+
+    def _search(
+        self, key: Key | None, like: Settings | None, searched: Choice | None, reason: str | None
+    ) -> Choice:
         if searched:
             return searched._replace(reason="; ".join(filter(None, (reason, searched.reason))))
         timed = self._options.on_miss == "search" and not must_choose_alike(self._options)
@@ -143,6 +164,13 @@ class _Lookup:
         # A rival that we have not refused was written meanwhile, and others may be using it.
         replaceable = [each for each in self._refused if each.origin == "search"]
         store_at(cache_path()).put(entry, replaceable.__contains__)
+
+
+class _Preview(_Lookup):
+    """Gives the same answer before and after a first compile's search."""
+
+    def _search(self, *_: Any) -> Choice:
+        return Choice("", Candidate("ffi", {}, "to be searched"))
 
 
 def _describe(entry: Entry, source: Source) -> str:

@@ -2,13 +2,15 @@
 
 import contextvars
 import dataclasses
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import numpy as np
 
 from jax_ltblas._choice.task import Task
+from jax_ltblas._core import jax_internals
 
 Runner = Literal["ffi", "xla", "unsupported", "missing"]
 
@@ -34,6 +36,10 @@ class Use(NamedTuple):
     task: Task
     # Whether it has 64-bit arrays, which exist only under `jax.enable_x64`.
     uses_x64: bool
+    # The number by which its neighbours are found.
+    mark: int
+    # On one device. Arrays are numbered through the operands and then the results.
+    array_bytes: Mapping[int, int]
 
 
 @dataclasses.dataclass
@@ -42,6 +48,9 @@ class Recording:
     collects_uses: bool
     decisions: list[Decision] = dataclasses.field(default_factory=list)
     uses: list[Use] = dataclasses.field(default_factory=list)
+    marks: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+    # Sharded problems, whose shares only compiling will tell.
+    unpartitioned: list[Hashable] = dataclasses.field(default_factory=list)
 
 
 _current: contextvars.ContextVar[Recording | None] = contextvars.ContextVar("now", default=None)
@@ -77,6 +86,14 @@ def record(
     token = _current.set(recording)
     try:
         with _mode("uses" if recording.collects_uses else "decisions"):
-            return jax.jit(of_arrays).lower(*filter(_is_array, leaves))
+            lowered = jax.jit(of_arrays).lower(*filter(_is_array, leaves))
     finally:
         _current.reset(token)
+    if recording.unpartitioned:
+        if not jax_internals.knows_its_devices(lowered):
+            raise ValueError(
+                f"each device's share of the {recording.unpartitioned[0]} is known only by "
+                "compiling for the devices: shard the arguments over a Mesh, not an AbstractMesh"
+            )
+        lowered.compile()
+    return lowered

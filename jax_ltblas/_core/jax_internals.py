@@ -1,12 +1,13 @@
 """The one file that relies on what JAX keeps private. CI tries it on the oldest and newest JAX."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import api_util, checkify, core, sharding_impls
+from jax._src import api_util, checkify, config, core, custom_partitioning, sharding_impls
 from jax._src.interpreters import batching, mlir, partial_eval
 from jax._src.lax import lax
 from jax._src.lib import _profiler
@@ -54,15 +55,45 @@ def sharding_with_batch_axis(axis_data: Any, sharding: NamedSharding) -> NamedSh
     return batching.get_sharding_for_vmap(axis_data, sharding, 0)
 
 
-def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether XLA will split this operation's operands among devices after lowering."""
-    context = ctx.module_context.axis_context
-    if isinstance(context, sharding_impls.SPMDAxisContext):
-        return any(
-            size > 1 and axis not in context.manual_axes
-            for axis, size in context.mesh.shape.items()
-        )
-    return context.num_devices > 1
+def constrained(ctx: mlir.LoweringRuleContext, value: Any, aval: Any) -> Any:
+    """A lowered value, held to the sharding that is part of its type."""
+    return mlir.lower_with_sharding_in_types(ctx, value, aval)
+
+
+def hlo_sharding(array: jax.ShapeDtypeStruct) -> Any:
+    return array.sharding._to_xla_hlo_sharding(array.ndim)
+
+
+def lower_custom_partitioning(
+    ctx: mlir.LoweringRuleContext, values: Sequence[Any], params: Any, identity: str
+) -> Sequence[Any]:
+    """JAX's own rule, with `identity` in place of the address by which it names its callback.
+
+    The rule asks for the devices but only counts them. Declaring that a primitive needs the real
+    ones would stop it from lowering for an AbstractMesh, on every platform.
+    """
+    module: Any = ctx.module_context
+    count = module.axis_context.num_devices
+    stand_in = sharding_impls.ShardingContext(count, (jax.local_devices()[0],) * count)
+    results = custom_partitioning._custom_partitioning_lowering_rule(
+        ctx.replace(module_context=module.replace(axis_context=stand_in)), *values, **params
+    )
+    attributes, callbacks = results[0].owner.attributes, custom_partitioning._sharding_callbacks
+    callback = callbacks[attributes["backend_config"].value.encode()]
+    module.add_keepalive(callbacks.setdefault(identity.encode(), callback))
+    # jax_remove_custom_partitioning_ptr_from_cache_key hides the first from the cache.
+    for name in ("backend_config", "jax_ltblas.identity"):
+        attributes[name] = mlir.ir.StringAttr.get(identity)
+    return results
+
+
+def knows_its_devices(lowered: Any) -> bool:
+    return lowered._lowering._device_list is not None
+
+
+def module_cache(ctx: mlir.LoweringRuleContext) -> dict[Any, Any]:
+    """A dictionary that lasts while one program is lowered."""
+    return ctx.module_context.cached_primitive_lowerings.setdefault("jax_ltblas", {})
 
 
 def lowering_platforms(ctx: mlir.LoweringRuleContext) -> tuple[str, ...]:
@@ -71,6 +102,27 @@ def lowering_platforms(ctx: mlir.LoweringRuleContext) -> tuple[str, ...]:
 
 def is_exporting(ctx: mlir.LoweringRuleContext) -> bool:
     return ctx.module_context.lowering_parameters.for_export
+
+
+@contextlib.contextmanager
+def inside(equation: Any) -> Iterator[None]:
+    """The context in which the programs that an equation holds were traced."""
+    if equation.primitive.name != "shard_map":
+        yield
+        return
+    params = equation.params
+    manual = [(axis, params["mesh"].shape[axis]) for axis in params["newly_manual_axes"]]
+    with core.extend_axis_env_nd(manual), config._check_vma(params["check_vma"]):
+        yield
+
+
+def is_offloaded(equation: Any) -> bool:
+    """Whether `compute_on` moved it, in the versions of JAX where that makes no equation."""
+    return getattr(equation.ctx, "compute_type", None) is not None
+
+
+def memory_space(kind: str) -> Any:
+    return core.mem_kind_to_space(kind)
 
 
 def traced_transpose(value: Any) -> tuple[jax.Array, tuple[int, ...]] | None:

@@ -5,13 +5,9 @@ finished module is searched for the marks.
 """
 
 import collections
-import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import cast
 
 from jax.interpreters.mlir import ir
-
-from jax_ltblas._primitive.values import shape_of
 
 _OPERANDS, _RESULTS = "jax_ltblas.operands_of", "jax_ltblas.results_of"
 _RELABELLING = ("stablehlo.reshape", "stablehlo.transpose", "sdy.sharding_constraint")
@@ -35,8 +31,8 @@ def lower_marked(
     return marked(_RESULTS, lower(*marked(_OPERANDS, operands)))
 
 
-def fusible_arrays(module: ir.Module) -> dict[int, dict[int, int]]:
-    """For each use, the bytes of the arrays that have such a neighbour.
+def fusible_arrays(module: ir.Module) -> dict[int, set[int]]:
+    """For each use, the arrays that have such a neighbour.
 
     Arrays are numbered through the operands and then the results.
     """
@@ -47,21 +43,10 @@ def fusible_arrays(module: ir.Module) -> dict[int, dict[int, int]]:
                 marks[int(ir.StringAttr(operation.attributes[name]).value)][name] = operation
     found = {}
     for use, mark in marks.items():
-        arrays = [(value, flow.is_read_from_memory(value)) for value in mark[_OPERANDS].operands]
-        arrays += [(value, flow.has_epilogue(value)) for value in mark[_RESULTS].results]
-        found[use] = {
-            index: _bytes_of(value) for index, (value, fusible) in enumerate(arrays) if fusible
-        }
+        arrays = [flow.is_read_from_memory(value) for value in mark[_OPERANDS].operands]
+        arrays += [flow.has_epilogue(value) for value in mark[_RESULTS].results]
+        found[use] = {index for index, fusible in enumerate(arrays) if fusible}
     return found
-
-
-def _bytes_of(value: ir.Value) -> int:
-    element, parts = ir.RankedTensorType(value.type).element_type, 1
-    if isinstance(element, ir.ComplexType):
-        element, parts = element.element_type, 2
-    return (
-        math.prod(shape_of(value)) * parts * cast(ir.FloatType | ir.IntegerType, element).width // 8
-    )
 
 
 def _name_of(operation: ir.Operation) -> str | None:

@@ -1,6 +1,7 @@
 """What a lowering rule can learn from the StableHLO that made its operands."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from jax.interpreters.mlir import ir
 
@@ -13,6 +14,11 @@ class Stored(NamedTuple):
     value: ir.Value
     # The operand's axes that are longer than one, from major to minor in `value`.
     order: tuple[int, ...]
+
+    def shape(self, operand_shape: Sequence[Any]) -> tuple[Any, ...]:
+        """Of `value`, whose own type would not name symbolic sizes."""
+        sizes = (operand_shape[axis] for axis in self.order)
+        return tuple(1 if size == 1 else next(sizes) for size in shape_of(self.value))
 
 
 def shape_of(value: ir.Value) -> tuple[int, ...]:
@@ -54,7 +60,6 @@ def _moves_nothing(maker: ir.Operation, result: ir.Value) -> bool:
 
 def belongs_to_caller(value: ir.Value) -> bool:
     """Whether a value is an argument of the program that was not donated, so must survive it."""
-    value = look_through_transposes(value).value
     if not isinstance(value, ir.BlockArgument):
         return False
     function = value.owner.owner.operation

@@ -34,7 +34,7 @@ def find_jobs(
     module: Any = record(recording, f, args, kwargs).compiler_ir()
     fusible = fusible_arrays(module)
     jobs: dict[tuple[str, str], Job] = {}
-    for index, (problem, task, uses_x64) in enumerate(recording.uses):
+    for problem, task, uses_x64, mark, array_bytes in recording.uses:
         job = jobs.setdefault((task.operation, task.key), Job(problem, task, uses_x64))
-        job.fusible.append(fusible.get(index, {}))
+        job.fusible.append({i: n for i, n in array_bytes.items() if i in fusible.get(mark, ())})
     return list(jobs.values()), list(dict.fromkeys(recording.decisions))

@@ -18,7 +18,8 @@ from jax_ltblas._choice.data import Operand
 from jax_ltblas._choice.task import PLAIN, Candidate, Found, HardCase, Rule, StaleError
 from jax_ltblas._core import jax_internals
 from jax_ltblas._core.options import resolve_options
-from jax_ltblas._primitive.declare import Site, declare_primitive
+from jax_ltblas._primitive.declare import declare_primitive
+from jax_ltblas._primitive.operation import Operation, Site
 from jax_ltblas._table.entry import Entry, Key, Way
 from jax_ltblas._table.table import Table
 from jax_ltblas.tuning import _tuner
@@ -115,11 +116,11 @@ class _Task:
         return _Contest(self.size)
 
 
-def _locate(avals, values):
-    return Site(f"doubling of {avals[0].size}", values, lambda: _Task(avals[0].size))
+def _locate(avals, origins):
+    return Site(f"doubling of {avals[0].size}", lambda: _Task(avals[0].size))
 
 
-_double_p = declare_primitive("double", functools.partial(_run, "plain"), _locate)
+_double_p = declare_primitive(Operation("double", functools.partial(_run, "plain"), _locate))
 # A new value for each test, so that none meets another's compiled programs.
 _test_number = jax.make_user_context(None)
 

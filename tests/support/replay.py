@@ -5,11 +5,11 @@ This checks the layout logic without a GPU. It says nothing about the handlers.
 
 import contextlib
 import functools
+import math
 from unittest import mock
 
 import jax
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from jax_ltblas._choice import lookup
 from jax_ltblas._core import jax_internals
@@ -18,52 +18,58 @@ from jax_ltblas._ops.matmul import call as call_module
 from support.numbers import ACTIVATIONS, wide
 
 # Keeps programs that were compiled for the replay out of other tests' caches.
-_replaying = jax.make_user_context(False)
+_replaying = jax.make_user_context("")
 replayed_calls = []
 
 
-def _matrices(buffer, layout, batch):
+def _offsets(xp, layout, batch, size):
+    """Where each element of each matrix is, in a buffer of `size` elements."""
     rows, columns, leading, batch_stride = layout
-    assert leading >= rows
-    assert (batch - 1) * batch_stride + (columns - 1) * leading + rows == buffer.size
-    strides = np.array([batch_stride, 1, leading]) * buffer.itemsize
-    return as_strided(buffer, (batch, rows, columns), strides)
+    assert (batch - 1) * batch_stride + (columns - 1) * leading + rows == size
+    matrix = xp.arange(rows)[:, None] + xp.arange(columns)[None] * leading
+    return xp.arange(batch)[:, None, None] * batch_stride + matrix[None]
 
 
-def _replay(call, shape, alpha, beta, *operands):
+def _replay(xp, call, shape, alpha, beta, *operands):
+    """`xp` is NumPy, which computes in 64 bits, or `jax.numpy`, in 32."""
     replayed_calls.append(call)
     assert {x.dtype.name for x in operands[:2]} == {call.input_type}
     assert {x.dtype.name for x in operands[2:][: call.has_addend + call.has_bias]} <= {
         call.output_type
     }
-    a, b, *rest = (wide(x).ravel() for x in operands)
+
+    def matrices(buffer, layout):
+        return buffer[_offsets(xp, layout, call.batch, buffer.size)]
+
+    a, b, *rest = ((wide(x) if xp is np else x.astype("float32")).ravel() for x in operands)
     if call.scales_on_device:
         *rest, (alpha,), (beta,) = rest
-    a, b = _matrices(a, call.a, call.batch), _matrices(b, call.b, call.batch)
+    a, b = matrices(a, call.a), matrices(b, call.b)
     value = alpha * ((a.mT if call.transpose_a else a) @ (b.mT if call.transpose_b else b))
     if call.has_addend:
-        c = _matrices(rest.pop(0), call.d, call.batch)
-        value = value + (beta * c if beta else 0)  # BLAS reads no C when beta is zero
+        # BLAS reads no C when beta is zero.
+        value = value + beta * xp.where(beta == 0, 0, matrices(rest.pop(0), call.d))
     if call.has_bias:
-        layout = (call.d.rows, 1, call.d.rows, call.bias_stride)
-        value = value + _matrices(rest.pop(0), layout, call.batch)
+        value = value + matrices(rest.pop(0), (call.d.rows, 1, call.d.rows, call.bias_stride))
     assert not rest
     if not call.output_type.startswith("complex"):
         value = value.real
 
     activation = None if call.activation == "none" else call.activation
-    results = []
-    for each in [ACTIVATIONS[activation](value), value][: 1 + call.keeps_preactivation]:
-        memory = np.full(shape, np.nan, each.dtype)
-        _matrices(memory, call.d, call.batch)[...] = each
-        results.append(memory.astype(call.output_type))
-    return results
+    activate = ACTIVATIONS[activation] if xp is np else getattr(jax.nn, activation or "identity")
+    in_memory = xp.argsort(_offsets(xp, call.d, call.batch, math.prod(shape)).ravel())
+    return [
+        each.ravel()[in_memory].reshape(shape).astype(call.output_type)
+        for each in [activate(value), value][: 1 + call.keeps_preactivation]
+    ]
 
 
-def _call_numpy(call, algorithm, operands, *, result_shape, alpha, beta, overwrite_addend):
+def _call(xp, call, algorithm, operands, *, result_shape, alpha, beta, overwrite_addend):
     results = [jax.ShapeDtypeStruct(result_shape, np.dtype(call.output_type))]
     alpha, beta = (scale if scale.imag else scale.real for scale in (alpha, beta))
-    replay = functools.partial(_replay, call, result_shape, alpha, beta)
+    replay = functools.partial(_replay, xp, call, result_shape, alpha, beta)
+    if xp is not np:
+        return replay(*operands)
     return jax.pure_callback(replay, results * (1 + call.keeps_preactivation), *operands)
 
 
@@ -75,13 +81,17 @@ def without_gpu():
 
 
 @contextlib.contextmanager
-def replaying():
-    """Sends the CPU down CUDA's lowering, with only the innermost call replaced."""
+def replaying(xp=np):
+    """Sends the CPU down CUDA's lowering, with only the innermost call replaced.
+
+    Partitioned and exported programs cannot call the host, so they need `jax.numpy` for `xp`.
+    Their calls are then listed as they are compiled, not as they run.
+    """
     with (
-        _replaying(True),
+        _replaying(xp.__name__),
         without_gpu(),
         jax.default_device(jax.devices("cpu")[0]),
         mock.patch.object(jax_internals, "lowering_platforms", return_value=("cuda",)),
-        mock.patch.object(call_module, "call_library", _call_numpy),
+        mock.patch.object(call_module, "call_library", functools.partial(_call, xp)),
     ):
         yield

@@ -15,14 +15,13 @@ from jax_ltblas._core.options import Implementation, Options, resolve_options
 from jax_ltblas._ops.matmul.epilogue import as_scale, check_activation, with_epilogue
 from jax_ltblas._ops.matmul.labelling import (
     Contraction,
-    DimensionNumbers,
     Request,
     label_dot_general,
     label_matmul,
 )
 from jax_ltblas._ops.matmul.plain import plain_product
 from jax_ltblas._ops.matmul.primitive import bind_product
-from jax_ltblas._ops.matmul.product import Activation, Product, Terms
+from jax_ltblas._ops.matmul.product import Activation, DimensionNumbers, Product, Terms
 from jax_ltblas._primitive.declare import takes_plain_definition
 
 OutSharding = NamedSharding | PartitionSpec | None

@@ -22,6 +22,15 @@ class MatrixLayout(NamedTuple):
     batch_stride: int
 
 
+class BatchAxes(NamedTuple):
+    """Which axis of each buffer is the batch, or -1 for none."""
+
+    a: int
+    b: int
+    d: int
+    bias: int
+
+
 @dataclasses.dataclass(frozen=True)
 class MatmulCall:
     """`D = activation(alpha * op(A) @ op(B) + beta * C + bias)`, with a bias along D's rows."""
@@ -41,11 +50,15 @@ class MatmulCall:
     activation: str
     keeps_preactivation: bool
     scales_on_device: bool
+    # Only with symbolic sizes, which the handler then reads from the buffers.
+    batch_axes: BatchAxes | None = None
 
     def attributes(self) -> dict[str, Any]:
+        left_out = ("a", "b", "d", "batch", "bias_stride") if self.batch_axes else ("batch_axes",)
         return {
-            name: value._asdict() if isinstance(value, MatrixLayout) else value
+            name: value._asdict() if isinstance(value, MatrixLayout | BatchAxes) else value
             for name, value in vars(self).items()
+            if name not in left_out
         }
 
 

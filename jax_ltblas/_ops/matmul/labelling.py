@@ -11,9 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ltblas._core import jax_internals
-from jax_ltblas._ops.matmul.product import Labels, Product, without
-
-DimensionNumbers = tuple[tuple[Labels, Labels], tuple[Labels, Labels]]
+from jax_ltblas._ops.matmul.product import DimensionNumbers, Labels, Product, without
 
 
 class Request(NamedTuple):

@@ -1,24 +1,41 @@
-"""From one use of the product primitive to its problem."""
+"""From one use of the product primitive to its problem, and to its rule for sharding."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-from jax.interpreters.mlir import ir
-
+from jax_ltblas._core.dtypes import I8
+from jax_ltblas._ops.matmul.plain import apply_epilogue
 from jax_ltblas._ops.matmul.problem import Problem
 from jax_ltblas._ops.matmul.product import Product
+from jax_ltblas._ops.matmul.symbolic import candidate_for_any_size
 from jax_ltblas._ops.matmul.task import ProductTask
-from jax_ltblas._primitive.declare import Site
-from jax_ltblas._primitive.values import belongs_to_caller, look_through_transposes
+from jax_ltblas._primitive.operation import Origin, PartialSum, ShardingRule, Site
 
 
-def locate(avals: Sequence[Any], values: Sequence[ir.Value], *, product: Product) -> Site:
-    lhs, rhs = map(look_through_transposes, values[:2])
-    problem = Problem.of(product, avals, (lhs.order, rhs.order))
-    addend = product.terms.filled(values[2:]).addend
-    addend_must_survive = addend is not None and belongs_to_caller(addend)
+def locate(avals: Sequence[Any], origins: Sequence[Origin], *, product: Product) -> Site:
+    problem = Problem.of(product, avals, [origin.order for origin in origins[:2]])
+    addend = product.terms.filled(origins[2:]).addend
+    addend_must_survive = addend is not None and addend.belongs_to_caller
 
     def make_task() -> ProductTask | None:
         return ProductTask(problem, addend_must_survive) if problem.flops else None
 
-    return Site(problem, [lhs.value, rhs.value, *values[2:]], make_task)
+    for_any_size = functools.partial(candidate_for_any_size, problem, addend_must_survive)
+    return Site(problem, make_task, (0, 1), for_any_size)
+
+
+def sharding_rule(avals: Sequence[Any], *, product: Product) -> ShardingRule:
+    local = product.replace(out_sharding=None)
+    return ShardingRule(
+        operands=[product.lhs, product.rhs, *product.terms.array_labels],
+        results=[product.out] * (1 + product.keeps_preactivation),
+        params={"product": local},
+        partial_sum=PartialSum(
+            operand_count=2,
+            params={"product": local.without_epilogue()},
+            finish=functools.partial(apply_epilogue, product=local),
+        ),
+        # Only a device's shapes show whether it risks XLA's faulty int8 kernel.
+        needs_own_shapes=avals[0].dtype == I8,
+    )

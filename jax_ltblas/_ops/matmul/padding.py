@@ -3,7 +3,7 @@
 from jax_ltblas._core.dtypes import I8
 from jax_ltblas._ops.matmul.strategy import Strategy
 
-_VECTOR_BYTES = 16
+VECTOR_BYTES = 16
 # Whole cache lines run faster still, so long axes go that far.
 _LINE_BYTES = 128
 _MAX_GROWTH = 1.07
@@ -12,8 +12,8 @@ _MAX_GROWTH = 1.07
 _INT8_MULTIPLE = 4
 
 
-def _round_up(length: int, multiple: int) -> int:
-    return -(-length // multiple) * multiple
+def round_up(length: int, multiple: int) -> int:
+    return (length + multiple - 1) // multiple * multiple
 
 
 def _contiguous_groups(strategy: Strategy) -> set[str]:
@@ -25,9 +25,7 @@ def least_padded(strategy: Strategy) -> Strategy:
     """With only the padding that the library insists on."""
     if strategy.arithmetic.input != I8:
         return strategy
-    needed = {
-        g: _round_up(strategy.length(g), _INT8_MULTIPLE) for g in _contiguous_groups(strategy)
-    }
+    needed = {g: round_up(strategy.length(g), _INT8_MULTIPLE) for g in _contiguous_groups(strategy)}
     return strategy.replace(extents=strategy.extents | needed)
 
 
@@ -37,9 +35,9 @@ def aligned(strategy: Strategy) -> Strategy:
     extents = dict(strategy.extents)
     for group in _contiguous_groups(strategy):
         length = extents[group]
-        if length * itemsize % _VECTOR_BYTES:
-            to_line = _round_up(length, _LINE_BYTES // itemsize)
-            to_vector = _round_up(length, _VECTOR_BYTES // itemsize)
+        if length * itemsize % VECTOR_BYTES:
+            to_line = round_up(length, _LINE_BYTES // itemsize)
+            to_vector = round_up(length, VECTOR_BYTES // itemsize)
             extents[group] = to_line if to_line <= _MAX_GROWTH * length else to_vector
     return strategy.replace(extents=extents)
 
@@ -49,10 +47,10 @@ def paddings(tight: Strategy) -> list[Strategy]:
 
     def to_multiple(size_bytes: int) -> Strategy:
         multiple = max(size_bytes // tight.arithmetic.input.itemsize, 1)
-        longer = {g: _round_up(tight.extents[g], multiple) for g in _contiguous_groups(tight)}
+        longer = {g: round_up(tight.extents[g], multiple) for g in _contiguous_groups(tight)}
         return tight.replace(extents=tight.extents | longer)
 
-    return [aligned(tight), to_multiple(_VECTOR_BYTES), to_multiple(_LINE_BYTES), tight]
+    return [aligned(tight), to_multiple(VECTOR_BYTES), to_multiple(_LINE_BYTES), tight]
 
 
 def is_aligned(strategy: Strategy) -> bool:

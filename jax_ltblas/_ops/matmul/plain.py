@@ -54,22 +54,14 @@ def _contract(lhs: jax.Array, rhs: jax.Array, product: Product) -> jax.Array:
     if _risks_faulty_int8_kernel(lhs, rhs, product):
         sums = _contract(lhs.astype(F32), rhs.astype(F32), product.replace(dtype=F32))
         return sums.astype(I32).astype(product.dtype)
-    contracted, batch = product.contracted, product.batch
-    natural_order = batch + product.lhs_free + product.rhs_free
-    sharding = product.out_sharding
-    if sharding is not None:
-        axes = (sharding.spec.partitions[i] for i in positions(natural_order, product.out))
-        sharding = sharding.update(spec=sharding.spec.update(partitions=tuple(axes)))
+    natural_order = product.batch + product.lhs_free + product.rhs_free
     result = lax.dot_general(
         lhs,
         rhs,
-        (
-            (positions(contracted, product.lhs), positions(contracted, product.rhs)),
-            (positions(batch, product.lhs), positions(batch, product.rhs)),
-        ),
+        product.dimension_numbers,
         precision=product.precision,
         preferred_element_type=product.dtype,
-        out_sharding=sharding,
+        out_sharding=product.sharding_along(natural_order),
     )
     return lax.transpose(result, positions(product.out, natural_order))
 

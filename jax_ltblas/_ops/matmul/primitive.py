@@ -6,12 +6,13 @@ import jax
 
 from jax_ltblas._core.jax_internals import align_varying_axes
 from jax_ltblas._core.options import Options
-from jax_ltblas._ops.matmul.lowering import locate
+from jax_ltblas._ops.matmul.lowering import locate, sharding_rule
 from jax_ltblas._ops.matmul.plain import plain_product
 from jax_ltblas._ops.matmul.product import Product
 from jax_ltblas._primitive.declare import declare_primitive
+from jax_ltblas._primitive.operation import Operation
 
-product_p = declare_primitive("ltblas_product", plain_product, locate)
+product_p = declare_primitive(Operation("ltblas_product", plain_product, locate, sharding_rule))
 
 
 def bind_product(product: Product, options: Options, *operands: jax.Array) -> Sequence[jax.Array]:

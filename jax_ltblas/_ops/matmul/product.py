@@ -15,6 +15,7 @@ Activation = Literal["relu", "gelu"]
 # An array's axes, named as in einsum. Unlike dimension numbers, labels also say in which order the
 # result is stored, so no rule has to transpose anything.
 Labels = tuple[int, ...]
+DimensionNumbers = tuple[tuple[Labels, Labels], tuple[Labels, Labels]]
 
 
 def among(labels: Iterable[int], others: Sequence[int]) -> Labels:
@@ -81,6 +82,13 @@ class Product:
         dtype = scale_dtype(self.dtype) if self.terms.is_scaled else self.dtype
         return Product(self.lhs, self.rhs, self.out, dtype, self.precision, self.out_sharding)
 
+    def sharding_along(self, labels: Labels) -> NamedSharding | None:
+        """The explicit sharding, if any, of an array with some of the result's labels."""
+        if (sharding := self.out_sharding) is None:
+            return None
+        axes = tuple(sharding.spec.partitions[axis] for axis in positions(labels, self.out))
+        return sharding.update(spec=sharding.spec.update(partitions=axes))
+
     @property
     def epilogue_steps(self) -> list[str]:
         present = [name for name, term in self.terms._asdict().items() if term is not None]
@@ -93,6 +101,14 @@ class Product:
     @property
     def contracted(self) -> Labels:
         return without(self.lhs, self.out)
+
+    @property
+    def dimension_numbers(self) -> DimensionNumbers:
+        contracted, batch = (
+            (positions(labels, self.lhs), positions(labels, self.rhs))
+            for labels in (self.contracted, self.batch)
+        )
+        return contracted, batch
 
     @property
     def lhs_free(self) -> Labels:

@@ -5,7 +5,7 @@ import enum
 import math
 
 from jax_ltblas._ops.matmul.arithmetic import Arithmetic, uses_tf32
-from jax_ltblas._ops.matmul.call import MatmulCall, MatrixLayout
+from jax_ltblas._ops.matmul.call import BatchAxes, MatmulCall, MatrixLayout
 from jax_ltblas._ops.matmul.grouping import Grouping, Storage
 from jax_ltblas._ops.matmul.problem import Problem
 from jax_ltblas._ops.matmul.product import Product, Terms, among
@@ -77,7 +77,8 @@ class Strategy:
         a, b = (
             (grouping.rhs, grouping.lhs) if self.row_group == "n" else (grouping.lhs, grouping.rhs)
         )
-        terms = fused.terms
+        terms, orders = fused.terms, (a.order, b.order, grouping.out.order, self.bias_order)
+        is_symbolic = not all(isinstance(extent, int) for extent in self.extents.values())
         return MatmulCall(
             a=self._layout(a.order),
             b=self._layout(b.order),
@@ -94,6 +95,7 @@ class Strategy:
             activation=fused.activation or "none",
             keeps_preactivation=fused.keeps_preactivation,
             scales_on_device=isinstance(terms.alpha, tuple) or isinstance(terms.beta, tuple),
+            batch_axes=BatchAxes(*(order.find("b") for order in orders)) if is_symbolic else None,
         )
 
     def _layout(self, order: str) -> MatrixLayout:

@@ -22,27 +22,30 @@ def spread_term(
     """As `plain.spread`."""
     if not isinstance(labels, tuple) or not _takes_product(options, product, labels):
         return spread(term, labels, product, like)
-    return _with_ones(options, term.astype(like.dtype), labels, product.out, like.shape)
+    return _with_ones(options, term.astype(like.dtype), labels, product.out, product, like.shape)
 
 
 def sum_to(options: Options, x: jax.Array, labels: Labels, product: Product) -> jax.Array:
     """Sums an array of the result's shape over every axis but `labels`."""
     if not _takes_product(options, product, labels):
         return jnp.sum(x, positions(without(product.out, labels), product.out))
-    return _with_ones(options, x, product.out, labels, x.shape)
+    return _with_ones(options, x, product.out, labels, product, x.shape)
 
 
 def _takes_product(options: Options, product: Product, labels: Labels) -> bool:
-    # A result with explicit sharding is XLA's in any case.
-    return options.deterministic and product.out_sharding is None and labels != product.out
+    return options.deterministic and labels != product.out
 
 
 def _with_ones(
-    options: Options, x: jax.Array, given: Labels, wanted: Labels, shape: Any
+    options: Options, x: jax.Array, given: Labels, wanted: Labels, product: Product, shape: Any
 ) -> jax.Array:
-    """`shape` is that of whichever has more labels."""
-    fewer, whole = sorted((given, wanted), key=len)
-    others = without(whole, fewer)
-    ones = jnp.ones([shape[axis] for axis in positions(others, whole)], x.dtype)
-    product = Product(others, given, wanted, x.dtype, resolve_precision("highest"))
-    return bind_product(product, options, ones, x)[0]
+    """One of `given` and `wanted` is the product's result, which has this shape."""
+    others = without(product.out, min(given, wanted, key=len))
+    ones = jnp.ones(
+        [shape[axis] for axis in positions(others, product.out)],
+        x.dtype,
+        out_sharding=product.sharding_along(others),
+    )
+    precision, sharding = resolve_precision("highest"), product.sharding_along(wanted)
+    with_ones = Product(others, given, wanted, x.dtype, precision, sharding)
+    return bind_product(with_ones, options, ones, x)[0]

@@ -1,0 +1,30 @@
+"""Which equation makes each value of a program, and which use it."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn, Var
+
+
+class Graph:
+    def __init__(self, equations: Sequence[JaxprEqn], results: Sequence[Any]) -> None:
+        self._makers = {var: equation for equation in equations for var in equation.outvars}
+        self._results = {atom for atom in results if isinstance(atom, Var)}
+        self._users = collections.defaultdict[Var, list[JaxprEqn]](list)
+        for equation in equations:
+            for var in {atom for atom in equation.invars if isinstance(atom, Var)}:
+                self._users[var].append(equation)
+
+    def maker(self, atom: Any) -> JaxprEqn | None:
+        return self._makers.get(atom) if isinstance(atom, Var) else None
+
+    def users(self, var: Var) -> Sequence[JaxprEqn]:
+        return self._users[var]
+
+    def is_used_only_by(self, var: Var, equations: Sequence[JaxprEqn]) -> bool:
+        return var not in self._results and all(user in equations for user in self._users[var])
+
+    def only_user(self, var: Var) -> JaxprEqn | None:
+        users = self._users[var]
+        return users[0] if len(users) == 1 and var not in self._results else None

@@ -1,0 +1,104 @@
+"""Rewrites a traced function, and every program that its equations hold."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax.extend import linear_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
+
+from jax_ltblas._accelerate.products import with_products_routed
+from jax_ltblas._core import jax_internals
+from jax_ltblas._core.options import Options
+
+T = TypeVar("T")
+
+# Other primitives hold programs too, as a Pallas kernel does, but XLA does not run those as such.
+_HOLDERS = frozenset(
+    {
+        *("jit", "closed_call", "call", "remat2", "shard_map"),
+        *("scan", "while", "cond", "custom_jvp_call", "custom_vjp_call"),
+    }
+)
+
+# So that an inner `jit` is rewritten, and then compiled, once. None stands for no change.
+_rewritten = weakref.WeakKeyDictionary[Any, dict[Options, Any]]()
+
+
+def run_rewritten(options: Options, function: Callable[[], T]) -> T:
+    """What `function` closes over stays as it is, and so does any result that it does not trace."""
+    leaves: list[Any] = []
+    structure: Any = None
+
+    def traced_leaves() -> list[Any]:
+        nonlocal leaves, structure
+        leaves, structure = jax.tree.flatten(function())
+        traced = [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
+        leaves = [None if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves]
+        return traced
+
+    supply = iter(jaxpr_as_fun(_rewrite(jax.make_jaxpr(traced_leaves)(), options))())
+    return jax.tree.unflatten(structure, [next(supply) if x is None else x for x in leaves])
+
+
+def _rewrite(program: Any, options: Options) -> Any:
+    """Of a Jaxpr or a ClosedJaxpr. It gives the same object if there is nothing to change."""
+    if not isinstance(program, Jaxpr):
+        inner = _remembered(program.jaxpr, options)
+        return program if inner is program.jaxpr else ClosedJaxpr(inner, program.consts)
+    equations = [_with_programs_rewritten(equation, options) for equation in program.eqns]
+    equations = with_products_routed(equations, program.outvars, options)
+    return program if equations == program.eqns else program.replace(eqns=equations)
+
+
+def _remembered(value: Any, options: Options) -> Any:
+    """`_rewrite` for a parameter, which may also be several programs, or something else."""
+    if type(value) is tuple:
+        return tuple(_remembered(each, options) for each in value)
+    if not isinstance(value, Jaxpr | ClosedJaxpr):
+        return value
+    known = _rewritten.setdefault(value, {})
+    if options not in known:
+        result = _rewrite(value, options)
+        known[options] = None if result is value else result
+    return value if known[options] is None else known[options]
+
+
+def _with_programs_rewritten(equation: JaxprEqn, options: Options) -> JaxprEqn:
+    if equation.primitive.name not in _HOLDERS or jax_internals.is_offloaded(equation):
+        return equation
+    with jax_internals.inside(equation):
+        changes = {
+            name: _RULES.get(name, _remembered)(value, options)
+            for name, value in equation.params.items()
+            if name in _RULES or name.endswith(("jaxpr", "branches"))
+        }
+    if all(value == equation.params[name] for name, value in changes.items()):
+        return equation
+    return equation.replace(params={**equation.params, **changes})
+
+
+def _rewriting_thunk(thunk: Any, options: Options) -> Any:
+    """JAX traces a custom rule only when a derivative needs it."""
+
+    def rewritten(*flags: bool) -> tuple[Any, ...]:
+        program, *rest = thunk.call_wrapped(*flags)
+        return _remembered(program, options), *rest
+
+    return linear_util.wrap_init(rewritten, debug_info=thunk.debug_info)
+
+
+def _rewriting_function(function: Any, options: Options) -> Any:
+    def rewritten(*args: Any) -> Any:
+        return run_rewritten(options, functools.partial(function.call_wrapped, *args))
+
+    return linear_util.wrap_init(rewritten, debug_info=function.debug_info)
+
+
+_RULES = {
+    "jvp_jaxpr_fun": _rewriting_thunk,
+    "fwd_jaxpr_thunk": _rewriting_thunk,
+    "bwd": _rewriting_function,
+}

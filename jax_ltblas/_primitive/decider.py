@@ -1,0 +1,59 @@
+"""Settles how one use of a primitive runs, and tells `explain` and `tune`."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+from jax_ltblas._choice.lookup import Choice, choose
+from jax_ltblas._choice.recorder import Decision, Runner, Use, current_recording
+from jax_ltblas._core.dtypes import needs_x64
+from jax_ltblas._core.errors import TuningMissError, UnsupportedError
+from jax_ltblas._core.options import Options
+from jax_ltblas._primitive.operation import Site
+
+
+class Decider:
+    """Made while lowering. XLA's partitioner may ask it later, from outside that context."""
+
+    def __init__(self, options: Options) -> None:
+        self.options, self.recording = options, current_recording()
+        # While tuning collects its problems, the number by which this use's neighbours are found.
+        collects = self.recording and self.recording.collects_uses
+        self.mark = next(self.recording.marks) if self.recording and collects else None
+
+    def choose(self, site: Site, arrays: Mapping[int, Any]) -> Choice | None:
+        """None if the use went to the tuner. `arrays` are abstract values, numbered as in `Use`."""
+        if (task := site.make_task()) is None:
+            return Choice("it is empty, so there is nothing to compute")
+        if self.recording is None or self.mark is None:
+            return choose(task, self.options)
+        wide = any(needs_x64(aval.dtype) for aval in arrays.values())
+        sizes = {i: math.prod(aval.shape) * aval.dtype.itemsize for i, aval in arrays.items()}
+        self.recording.uses.append(Use(str(site.problem), task, wide, self.mark, sizes))
+        return None
+
+    def settle(
+        self, problem: Hashable, choose: Callable[[], Choice | None], preface: str = ""
+    ) -> Choice | None:
+        """Calls `choose`, and turns its refusal into XLA, an error or a record, as options say."""
+        insists = self.options.implementation == "ffi"
+        refusal: Runner | None = None
+        try:
+            choice = choose()
+        except UnsupportedError as error:
+            if insists and not self.recording:
+                raise UnsupportedError(
+                    f'implementation="ffi" cannot run {problem}: {error}. '
+                    'With implementation="auto", XLA would run it.'
+                ) from None
+            choice, refusal = Choice(str(error)), "unsupported" if insists else None
+        except TuningMissError as error:
+            if not self.recording:
+                raise TuningMissError(
+                    f'on_miss="error" forbids the untuned {problem}: {error}. Tune it with lt.tune.'
+                ) from None
+            choice, refusal = Choice(str(error)), "missing"
+        if choice and self.recording:
+            runner = refusal or choice.candidate.implementation
+            self.recording.decisions.append(Decision(str(problem), runner, preface + choice.reason))
+        return choice

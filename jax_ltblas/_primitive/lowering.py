@@ -1,0 +1,99 @@
+"""The lowering rule of every primitive."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+from jax.interpreters.mlir import ir
+
+from jax_ltblas._choice.lookup import Choice
+from jax_ltblas._choice.task import Computation
+from jax_ltblas._core import jax_internals, jax_partitioner
+from jax_ltblas._core.errors import TuningMissError, UnsupportedError
+from jax_ltblas._primitive import neighbours
+from jax_ltblas._primitive.decider import Decider
+from jax_ltblas._primitive.operation import Operation, Origin, Site
+from jax_ltblas._primitive.partitioning import Partitioner
+from jax_ltblas._primitive.values import Stored, belongs_to_caller, look_through_transposes
+from jax_ltblas._runtime.extension import require_handlers
+from jax_ltblas._runtime.gpu import local_gpu
+
+# mlir.LoweringRuleContext, whose annotations do not say that abstract values have shapes.
+RuleContext = Any
+
+
+def lower(
+    operation: Operation, ctx: RuleContext, *values: ir.Value, options: Any, **params: Any
+) -> Sequence[ir.Value]:
+    stored = [look_through_transposes(value) for value in values]
+    origins = [Origin(each.order, belongs_to_caller(each.value)) for each in stored]
+    site, decider = operation.locate(ctx.avals_in, origins, **params), Decider(options)
+    lower_whole: Any = functools.partial(mlir.lower_fun(operation.plain), ctx, **params)
+
+    def choose() -> Choice | None:
+        """None if the choice is left to the tuner, or until the program is partitioned."""
+        nonlocal lower_whole
+        if reason := _reason_for_xla(ctx, options.implementation):
+            return Choice(reason)
+        if not all(isinstance(size, int) for aval in ctx.avals_in for size in aval.shape):
+            return _choose_for_any_size(site, options.on_miss)
+        if not jax_partitioner.is_partitioned(ctx):
+            return decider.choose(site, dict(enumerate([*ctx.avals_in, *ctx.avals_out])))
+        partitioner = Partitioner(operation, ctx, origins, params, decider)
+        if reason := partitioner.reason_for_xla(site):
+            return Choice(reason)
+        lower_whole = partitioner.lower
+        return None
+
+    choice = decider.settle(site.problem, choose)
+    if choice and choice.candidate.run:
+        return _lower_on_one_device(ctx, choice.candidate.run, site, values, stored)
+    if choice is None and decider.mark is not None:
+        return neighbours.lower_marked(decider.mark, lower_whole, values)
+    return lower_whole(*values)
+
+
+def _reason_for_xla(ctx: RuleContext, implementation: str) -> str | None:
+    if implementation == "xla":
+        return 'implementation="xla" was asked for'
+    if (platforms := " and ".join(jax_internals.lowering_platforms(ctx))) != "cuda":
+        raise UnsupportedError(f"the handlers need an NVIDIA GPU, and the platform is {platforms}")
+    require_handlers()
+    if implementation == "auto" and jax_internals.is_exporting(ctx):
+        return "an exported program must run without this package"
+    return None
+
+
+def _choose_for_any_size(site: Site, on_miss: str) -> Choice:
+    if site.for_any_size is None:
+        raise UnsupportedError("its shapes are symbolic")
+    if on_miss == "error":
+        raise TuningMissError("no table holds symbolic shapes, so export concrete ones")
+    candidate = site.for_any_size(local_gpu())
+    return Choice(f"its shapes are symbolic; {candidate.description}", candidate)
+
+
+def _lower_on_one_device(
+    ctx: RuleContext,
+    run: Computation,
+    site: Site,
+    values: Sequence[ir.Value],
+    stored: Sequence[Stored],
+) -> Sequence[ir.Value]:
+    """Lowers `run` on bare shapes: whatever the mesh, each device holds its operands whole."""
+    operands, shapes = list(values), [aval.shape for aval in ctx.avals_in]
+    for index in site.stored_operands:
+        operands[index], shapes[index] = stored[index].value, stored[index].shape(shapes[index])
+
+    def shaped(*arrays: jax.Array) -> list[jax.Array]:
+        results = zip(run(*arrays), ctx.avals_out, strict=True)
+        return [x.reshape(aval.shape) for x, aval in results]
+
+    with jax_partitioner.without_mesh():
+        bare = [
+            jax.core.ShapedArray(shape, aval.dtype)
+            for shape, aval in zip(shapes, ctx.avals_in, strict=True)
+        ]
+        return mlir.lower_fun(shaped)(ctx.replace(avals_in=bare), *operands)

@@ -1,0 +1,131 @@
+"""Splits one use of a primitive among devices, by its operation's sharding rule.
+
+Shardings are known only when XLA compiles the program, so it calls back for each device's share.
+"""
+
+import hashlib
+import itertools
+import math
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jax.interpreters.mlir import ir
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from jax_ltblas._choice.lookup import foresee
+from jax_ltblas._core import jax_internals, jax_partitioner
+from jax_ltblas._core.errors import TuningMissError, UnsupportedError
+from jax_ltblas._core.version import source_digest
+from jax_ltblas._primitive.decider import Decider
+from jax_ltblas._primitive.operation import Factors, Operation, Origin, Site
+from jax_ltblas._primitive.share import Share, axis_names
+from jax_ltblas._primitive.splitting import Placed, choose_split, possible_parts
+from jax_ltblas._primitive.tiling import common_grid, prime_factors
+
+
+class Partitioner:
+    def __init__(
+        self,
+        operation: Operation,
+        ctx: Any,
+        origins: Sequence[Origin],
+        params: Mapping[str, Any],
+        decider: Decider,
+    ) -> None:
+        """Raises UnsupportedError if this use cannot be split."""
+        if obstacle := jax_partitioner.obstacle(ctx):
+            raise UnsupportedError(obstacle)
+        if operation.sharding_rule is None:
+            raise UnsupportedError("across devices, it runs only inside a full shard_map")
+        self._ctx, self._decider = ctx, decider
+        self._rule = rule = operation.sharding_rule(ctx.avals_in, **params)
+        self._whole = Share(operation, rule, origins, ctx.avals_in, ctx.avals_out, {})
+
+    def reason_for_xla(self, site: Site) -> str | None:
+        """XLA can overlap its own operation with collectives, so that stays if no handler runs."""
+        if site.make_task() is None:
+            return "it is empty, so there is nothing to compute"
+        if self._decider.mark is not None or self._rule.needs_own_shapes:
+            return None
+        outlooks = set(self._outlooks())
+        if outlooks == {"missing"} and not self._decider.recording:
+            raise TuningMissError("no table has it, however it is split among the devices")
+        if outlooks == {None}:
+            return "however it is split among the devices, XLA is as fast, and partitions it itself"
+        return None
+
+    def lower(self, *values: ir.Value) -> Sequence[ir.Value]:
+        rule, whole, decider = self._rule, self._whole, self._decider
+        if decider.recording:
+            decider.recording.unpartitioned.append(whole.site.problem)
+
+        # It outlives the lowering, so it holds no context.
+        def partition(tile_indices: Sequence[Any]) -> jax_partitioner.Partition:
+            return _partition(whole, decider, tile_indices)
+
+        return jax_partitioner.lower_partitioned(
+            self._ctx,
+            values,
+            partition,
+            operands=rule.operands,
+            results=rule.results,
+            summed=rule.summed,
+            whole=tuple(f for f in rule.factors if f not in rule.splittable),
+            # A recording must be called back, so no cache may know its program.
+            identity=uuid.uuid4().hex if decider.recording else self._identity(),
+        )
+
+    def _description(self) -> str:
+        whole = self._whole
+        types = [(aval.shape, aval.dtype) for aval in whole.operands]
+        return repr((whole.operation.name, types, whole.origins, self._rule.params))
+
+    def _identity(self) -> str:
+        """A digest of all that decides each device's program, for JAX's persistent cache."""
+        options = self._decider.options._replace(table=None)
+        text = repr((source_digest(), self._description(), options, self._outlooks()))
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    def _outlooks(self) -> list[str | None]:
+        """What `foresee` says of each share that a device might get."""
+        cache, options = jax_internals.module_cache(self._ctx), self._decider.options
+        if (key := (self._description(), options)) not in cache:
+            axis_sizes = jax_partitioner.mesh_sizes(self._ctx) or prime_factors(
+                jax_partitioner.device_count(self._ctx)
+            )
+            sizes = {f: self._whole.sizes[f] for f in self._rule.splittable}
+            shares = (self._whole.of(parts) for parts in possible_parts(sizes, axis_sizes))
+            sites = {share.site.problem: share.site for share in shares}
+            cache[key] = [foresee(site.make_task, options) for site in sites.values()]
+        return cache[key]
+
+
+def _partition(
+    whole: Share, decider: Decider, tile_indices: Sequence[Any]
+) -> jax_partitioner.Partition:
+    rule, avals = whole.rule, [*whole.operands, *whole.results]
+    grid, tilings = common_grid(tile_indices)
+    arrays = [
+        Placed(dict(zip(factors, tiling, strict=True)), aval.size * aval.dtype.itemsize)
+        for factors, tiling, aval in zip(
+            itertools.chain(rule.operands, rule.results), tilings, avals, strict=True
+        )
+    ]
+    count = len(rule.operands)
+    main_count = rule.partial_sum.operand_count if rule.partial_sum else count
+    split = choose_split(rule, whole.sizes, grid, arrays[:main_count], arrays[count])
+    share = whole.of({f: math.prod(grid[a] for a in axes) for f, axes in split.before_sum.items()})
+    choice = decider.settle(
+        share.site.problem, lambda: decider.choose(share.site, share.arrays), share.preface
+    )
+    mesh = AbstractMesh(grid, axis_names(range(len(grid))))
+    before = [_sharding(mesh, split.before_sum, factors) for factors in rule.operands[:main_count]]
+    others = (*rule.operands[main_count:], *rule.results)
+    shardings = before + [_sharding(mesh, split.after_sum, factors) for factors in others]
+    program = share.program(choice.candidate.run if choice else None, split)
+    return jax_partitioner.Partition(mesh, program, shardings[:count], shardings[count:])
+
+
+def _sharding(mesh: AbstractMesh, axes: Mapping[int, Any], factors: Factors) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(*(axis_names(axes.get(f, ())) for f in factors)))
