@@ -166,8 +166,7 @@ def test_dots_saveable_saves_our_products_and_jax_s():
         return len(program.calls), program.text.count("stablehlo.dot_general")
 
     assert products(None) == (3, 3)
-    assert products(jax.checkpoint_policies.dots_saveable) == (3, 2)
-    assert products(lt.dots_saveable) == (2, 2)
+    assert products(lt.dots_saveable) == products(jax.checkpoint_policies.dots_saveable) == (2, 2)
 
 
 @pytest.mark.parametrize("way", ["xla", "replay", pytest.param("ffi", marks=pytest.mark.gpu)])

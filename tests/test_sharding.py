@@ -98,6 +98,25 @@ def test_no_mismatch_gathers_more_than_jnp(shape):
         assert_as_jnp(lt.matmul, jnp.matmul, a, b, out_shardings=sharding(mesh, out))
 
 
+@pytest.mark.parametrize("mesh_shape", [(2, 4), (3, 2)])
+@pytest.mark.parametrize("seed", range(4))
+def test_random_layouts_give_the_right_values(seed, mesh_shape):
+    mesh, rng = make_mesh(shape=mesh_shape), np.random.default_rng(seed)
+
+    def layout():
+        places = rng.integers(4, size=2)
+        order = rng.permutation(2)
+        return ",".join("".join("xy"[a] for a in order if places[a] == d) or "_" for d in range(3))
+
+    for _ in range(5):
+        batch, m, n, k = rng.choice([24, 48], 4)
+        a, b, c = (small_integers(s) for s in [(batch, m, k), (batch, k, n), (batch, m, n)])
+        arrays = [put(mesh, each, layout()) for each in (a, b, c)]
+        with on_handlers():
+            program = compiled(lt.gemm, *arrays, out_shardings=sharding(mesh, layout()))
+        np.testing.assert_array_equal(program(*arrays), a @ b + c)
+
+
 @every_place
 @pytest.mark.parametrize("activation", [None, "relu", "gelu"])
 @pytest.mark.parametrize("out", ["_,_", "x,_", "y,x"])
@@ -212,7 +231,9 @@ def test_vmap_and_scan_and_their_gradient(axis_type, place):
     out = spec("_,_") if axis_type == EXPLICIT else None
 
     def loss(matmul, ws, x):
-        layer = jax.vmap(lambda x, w: matmul(x, w, precision="highest", out_sharding=out), (0, None))
+        layer = jax.vmap(
+            lambda x, w: matmul(x, w, precision="highest", out_sharding=out), (0, None)
+        )
         return lax.scan(lambda x, w: (jnp.tanh(layer(x, w)), None), x, ws)[0].sum()
 
     ours, theirs = (jax.grad(functools.partial(loss, f), (0, 1)) for f in (lt.matmul, jnp.matmul))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jax_ltblas as lt
@@ -188,7 +188,7 @@ def test_explicit_axes_shard_as_with_jnp(implementation, x_spec, w_spec, out_sha
 
 def test_vmap_over_an_explicit_axis():
     with jax.set_mesh(mesh_of(jax.devices("cpu"), AxisType.Explicit)):
-        a, w = jax.device_put(small_integers((4, 3, 5)), P("x")), jnp.ones((5, 2))
+        a, w = jax.device_put(small_integers((8, 3, 5)), P("x")), jnp.ones((5, 2))
         layer = functools.partial(lt.linear, activation="relu")
         result = jax.vmap(layer, (0, None, None))(a, w, w[0])
         by_bias = jax.vmap(layer, (None, None, 0))(w.T, w, a[:, 0, :2])
@@ -205,14 +205,3 @@ def test_an_unreduced_result():
 
     with jax.set_mesh(mesh_of(jax.devices("cpu"), AxisType.Explicit)):
         assert_close(total(jax.device_put(a, P(None, "x")), jax.device_put(b, P("x"))), a @ b)
-
-
-def test_partitioned_programs_go_to_xla_and_never_gather():
-    mesh = mesh_of(jax.devices("cpu"), AxisType.Auto)
-    a = jax.ShapeDtypeStruct((4096, 4099), jnp.bfloat16, sharding=NamedSharding(mesh, P("x")))
-    b = jax.ShapeDtypeStruct((4099, 4097), jnp.bfloat16)
-    assert not lower_for_cuda(lt.matmul, a, b, implementation="auto").calls
-    with pytest.raises(lt.UnsupportedError, match="shard_map"):
-        lower_for_cuda(lt.matmul, a, b)
-    by_rows = jax.shard_map(lt.matmul, mesh=mesh, in_specs=(P("x"), P()), out_specs=P("x"))
-    assert len(lower_for_cuda(by_rows, a, b, implementation="auto").calls) == 1

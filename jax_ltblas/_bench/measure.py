@@ -1,12 +1,12 @@
 """Measures one row: compiles its contenders, checks their results, and then times them."""
 
 import dataclasses
-import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jax_ltblas._bench import ceilings
 from jax_ltblas._bench.pytorch import as_jax, pytorch_contender
@@ -30,6 +30,8 @@ class Cell:
     ceiling_share: float | None = None
     compile_seconds: float | None = None
     distance: float | None = None  # from XLA's result, relative
+    memory_bytes: int | None = None  # of the arguments, the results and XLA's scratch space
+    loss: float | None = None
     wrong: bool = False
     unavailable: str | None = None
 
@@ -50,7 +52,8 @@ def measure(row: Row, torch: Any | None) -> Measurement:
         for name, contender in list(contenders.items()):
             results = contender.wait(contender.launch(0))
             results = jax.tree.leaves(as_jax(results) if name == "pytorch" else results)
-            cells[name].distance = error = float(distance(results, expected))
+            cells[name].distance = error = _distance(row, results, expected)
+            cells[name].loss = float(results[0]) if row.is_training_step else None
             cells[name].wrong = not error <= row.kind.tolerance
             if cells[name].wrong and name != "xla":
                 del contenders[name]
@@ -65,23 +68,35 @@ def measure(row: Row, torch: Any | None) -> Measurement:
     return Measurement(row.name, timings.clock, "+".join(sorted(runners)), cells)
 
 
+def _distance(row: Row, results: Sequence[jax.Array], expected: Sequence[jax.Array]) -> float:
+    if not row.is_training_step:
+        return float(distance(results, expected))
+    return max(float(_scaled_distance(*pair)) for pair in zip(results, expected, strict=True))
+
+
+@jax.jit
+def _scaled_distance(actual: jax.Array, expected: jax.Array) -> jax.Array:
+    size = jnp.sqrt(jnp.mean(jnp.square(expected.astype(jnp.float32))))
+    return distance([actual / size], [expected / size])
+
+
 def _prepare(
     row: Row, sets: Sequence[OperandSet], torch: Any | None
 ) -> tuple[dict[str, Cell], dict[str, Contender]]:
-    makers: dict[str, Callable[[], Contender]] = {
-        "xla": functools.partial(_compile, row.baseline, "xla", sets),
-        "ffi": functools.partial(_compile, row.ours, "ffi", sets),
-        "default": functools.partial(_compile, row.ours, "auto", sets),
+    programs = {
+        "xla": (row.baseline, "xla"),
+        "ffi": (row.ours, "ffi"),
+        "default": (row.ours, "auto"),
     }
     cells, contenders = {}, {}
-    for name, make in makers.items():
-        start = time.perf_counter()
+    for name, (function, implementation) in programs.items():
         try:
-            contenders[name] = make()
-            cells[name] = Cell(compile_seconds=time.perf_counter() - start)
+            contenders[name], cells[name] = _compile(function, implementation, sets)
         except UnsupportedError as error:
             cells[name] = Cell(unavailable=str(error))
-    if torch is not None:
+    if torch is not None and row.pytorch is None:
+        cells["pytorch"] = Cell(unavailable="the row is written in JAX alone")
+    elif torch is not None:
         contender = pytorch_contender(torch, row, sets)
         try:
             contender.launch(0)
@@ -93,7 +108,11 @@ def _prepare(
 
 def _compile(
     function: Callable[..., Any], implementation: Any, sets: Sequence[OperandSet]
-) -> Contender:
+) -> tuple[Contender, Cell]:
+    start = time.perf_counter()
     with options(implementation=implementation):
         program = jax.jit(function).lower(*sets[0]).compile()
-    return Contender.of(program, sets)
+    seconds = time.perf_counter() - start
+    sizes: Any = program.memory_analysis()
+    memory = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
+    return Contender.of(program, sets), Cell(compile_seconds=seconds, memory_bytes=memory)

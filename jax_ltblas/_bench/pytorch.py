@@ -22,6 +22,7 @@ def import_pytorch() -> Any | None:
 
 
 def pytorch_contender(torch: Any, row: Row, sets: Sequence[OperandSet]) -> Contender:
+    function: Any = row.pytorch
     torch.set_float32_matmul_precision("highest" if row.kind.precision == "highest" else "high")
     tensors = [[torch.from_dlpack(x) for x in jax.block_until_ready(each)] for each in sets]
 
@@ -30,7 +31,7 @@ def pytorch_contender(torch: Any, row: Row, sets: Sequence[OperandSet]) -> Conte
             torch.cuda.synchronize()
         return result
 
-    return Contender(lambda index: row.pytorch(torch, *tensors[index]), wait)
+    return Contender(lambda index: function(torch, *tensors[index]), wait)
 
 
 def as_jax(results: Any) -> Any:

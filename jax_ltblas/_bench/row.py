@@ -30,4 +30,6 @@ class Row:
     # The same through this package, under whichever options the benchmark sets.
     ours: Callable[..., Any]
     # The same on PyTorch's tensors; its first argument is the `torch` module.
-    pytorch: Callable[..., Any]
+    pytorch: Callable[..., Any] | None
+    # If so, its first result is a loss, and the others are gradients, far from one in size.
+    is_training_step: bool = False

@@ -16,7 +16,15 @@ def header(name_width: int, contenders: Sequence[str]) -> str:
 def line(name_width: int, measurement: Measurement) -> str:
     cells = "".join(f"{_cell(cell):>{_CELL_WIDTH}}" for cell in measurement.cells.values())
     tail = f"{measurement.clock:<8}{measurement.default_runs_on}"
-    return f"{measurement.name:<{name_width}}{cells}  {tail}"
+    lines = [f"{measurement.name:<{name_width}}{cells}  {tail}"]
+    if steps := [cell for cell in measurement.cells.values() if cell.loss is not None]:
+        notes = (_step_note(cell) if cell in steps else "" for cell in measurement.cells.values())
+        lines.append(" " * name_width + "".join(f"{note:>{_CELL_WIDTH}}" for note in notes))
+    return "\n".join(lines).rstrip()
+
+
+def _step_note(cell: Cell) -> str:
+    return f"loss {cell.loss:.5f}, {(cell.memory_bytes or 0) / 2**20:.0f} MiB"
 
 
 def _cell(cell: Cell) -> str:

@@ -25,6 +25,8 @@ class Operand(NamedTuple):
     dtype: np.dtype
     deviation: float = 1.0
     mean: float = 0.0
+    # For integers that index an axis, its length.
+    indexes: int | None = None
 
 
 def count_bytes(arrays: Sequence[Any]) -> int:
@@ -47,6 +49,9 @@ def _draw(operand: Operand, pool: jax.Array, start: jax.Array) -> jax.Array:
         return jax.lax.complex(_draw(real, pool, start), _draw(real, pool, start + 1))
     index = (jnp.arange(math.prod(operand.shape), dtype=jnp.uint32) + start) % _POOL_LENGTH
     values = pool[index].reshape(operand.shape)
+    if operand.indexes:
+        bits = jax.lax.bitcast_convert_type(values, jnp.uint32)
+        return (bits % operand.indexes).astype(operand.dtype)
     if jnp.issubdtype(operand.dtype, jnp.integer):
         return jnp.clip(jnp.round(INTEGER_DEVIATION * values), -127, 127).astype(operand.dtype)
     # Dividing fills the mantissa of types wider than the pool's.

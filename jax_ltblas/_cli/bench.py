@@ -9,6 +9,7 @@ from typing import TextIO
 import jax
 
 from jax_ltblas._bench import table
+from jax_ltblas._bench.gpt2 import model_rows
 from jax_ltblas._bench.matmul_rows import product_row, standard_rows
 from jax_ltblas._bench.measure import Measurement, measure
 from jax_ltblas._bench.pytorch import import_pytorch
@@ -39,7 +40,7 @@ def _select_rows(arguments: argparse.Namespace) -> list[Row]:
     elif arguments.dtype:
         raise ValueError("--dtype goes with --shapes; to pick standard rows, use --filter")
     else:
-        rows = standard_rows()
+        rows = standard_rows() + model_rows()
     texts = [text.lower().replace("×", "x") for text in arguments.filter or [""]]
     kept = [row for row in rows if any(text in row.name.lower() for text in texts)]
     if not kept:

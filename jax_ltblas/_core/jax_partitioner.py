@@ -68,6 +68,7 @@ def lower_partitioned(
     *,
     operands: Sequence[Sequence[int]],
     results: Sequence[Sequence[int]],
+    precedence: Sequence[int],
     summed: Sequence[int],
     whole: Sequence[int],
     identity: str,
@@ -80,32 +81,41 @@ def lower_partitioned(
     count, avals_out = device_count(ctx), ctx.avals_out
     uses_x64 = any(needs_x64(aval.dtype) for aval in (*ctx.avals_in, *avals_out))
 
+    order = [*precedence, *range(len(precedence), len(values))]
+
+    def for_xla(items: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(items[index] for index in order)
+
+    def from_xla(items: Sequence[Any]) -> list[Any]:
+        return [items[order.index(index)] for index in range(len(order))]
+
     def callback(_: Any, operand_types: Any, result_types: Any) -> tuple[Any, ...]:
-        mesh, program, *shardings = partition(
-            [_tile_indices(each, count) for each in (*operand_types, *result_types)]
-        )
+        types = (*from_xla(operand_types), *result_types)
+        planned = partition([_tile_indices(each, count) for each in types])
 
         def on_one_device(*arrays: jax.Array) -> tuple[jax.Array, ...]:
             with without_mesh(), jax.enable_x64(uses_x64):
-                return tuple(program(*arrays))
+                return tuple(planned.program(*from_xla(arrays)))
 
-        return mesh, on_one_device, tuple(shardings[1]), tuple(shardings[0])
+        return planned.mesh, on_one_device, tuple(planned.results), for_xla(planned.operands)
 
     call = custom_partitioning(lambda *_: tuple(jnp.zeros(a.shape, a.dtype) for a in avals_out))
     call.def_partition(
         callback,
         decode_shardings=False,
         sharding_rule=SdyShardingRule(
-            tuple(ArrayMapping(*_names(factors)) for factors in operands),
+            tuple(ArrayMapping(*_names(factors)) for factors in for_xla(operands)),
             tuple(ArrayMapping(*_names(factors)) for factors in results),
             reduction_factors=_names(summed),
             need_replication_factors=_names(whole),
         ),
     )
     with without_mesh():
-        bare = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
+        bare = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in for_xla(ctx.avals_in)]
         (equation,) = jax.make_jaxpr(call)(*bare).eqns
-        lowered = jax_internals.lower_custom_partitioning(ctx, values, equation.params, identity)
+        lowered = jax_internals.lower_custom_partitioning(
+            ctx, for_xla(values), equation.params, identity
+        )
     return [jax_internals.constrained(ctx, *pair) for pair in zip(lowered, avals_out, strict=True)]
 
 

@@ -49,6 +49,8 @@ class ShardingRule(NamedTuple):
     partial_sum: PartialSum | None = None
     # Factors that results have, but that a device needs whole.
     whole: Factors = ()
+    # Leading operands in another order. Where their shardings conflict, XLA favours the first.
+    precedence: tuple[int, ...] = ()
     # Whether the plain definition, too, must be traced on one device's shapes.
     needs_own_shapes: bool = False
 

@@ -10,18 +10,21 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 from jax.interpreters.mlir import ir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jax_ltblas._choice.lookup import foresee
+from jax_ltblas._choice.task import Computation
 from jax_ltblas._core import jax_internals, jax_partitioner
 from jax_ltblas._core.errors import TuningMissError, UnsupportedError
 from jax_ltblas._core.version import source_digest
 from jax_ltblas._primitive.decider import Decider
-from jax_ltblas._primitive.operation import Factors, Operation, Origin, Site
-from jax_ltblas._primitive.share import Share, axis_names
+from jax_ltblas._primitive.operation import Operation, Origin, Site
+from jax_ltblas._primitive.resharding import axis_names, carry_out, steps_between
+from jax_ltblas._primitive.share import Share
 from jax_ltblas._primitive.splitting import Placed, choose_split, possible_parts
-from jax_ltblas._primitive.tiling import common_grid, prime_factors
+from jax_ltblas._primitive.tiling import Tiling, common_grid, prime_factors, tiling_of
 
 
 class Partitioner:
@@ -70,6 +73,7 @@ class Partitioner:
             partition,
             operands=rule.operands,
             results=rule.results,
+            precedence=rule.precedence,
             summed=rule.summed,
             whole=tuple(f for f in rule.factors if f not in rule.splittable),
             # A recording must be called back, so no cache may know its program.
@@ -119,13 +123,38 @@ def _partition(
     choice = decider.settle(
         share.site.problem, lambda: decider.choose(share.site, share.arrays), share.preface
     )
-    mesh = AbstractMesh(grid, axis_names(range(len(grid))))
-    before = [_sharding(mesh, split.before_sum, factors) for factors in rule.operands[:main_count]]
-    others = (*rule.operands[main_count:], *rule.results)
-    shardings = before + [_sharding(mesh, split.after_sum, factors) for factors in others]
     program = share.program(choice.candidate.run if choice else None, split)
-    return jax_partitioner.Partition(mesh, program, shardings[:count], shardings[count:])
+    inner = [
+        tiling_of(array.axes, split.before_sum if index < main_count else split.after_sum)
+        for index, array in enumerate(arrays)
+    ]
+    return _with_resharding(program, grid, [aval.shape for aval in avals], tilings, inner, count)
 
 
-def _sharding(mesh: AbstractMesh, axes: Mapping[int, Any], factors: Factors) -> NamedSharding:
-    return NamedSharding(mesh, PartitionSpec(*(axis_names(axes.get(f, ())) for f in factors)))
+def _with_resharding(
+    program: Computation,
+    grid: tuple[int, ...],
+    shapes: Sequence[Sequence[int]],
+    outer: Sequence[Tiling],
+    inner: Sequence[Tiling],
+    operand_count: int,
+) -> jax_partitioner.Partition:
+    """`outer` is how XLA has the operands and wants the results; `inner` is how `program` does."""
+    mesh = AbstractMesh(grid, axis_names(range(len(grid))))
+    moves, shardings = [], []
+    for index, shape in enumerate(shapes):
+        ends = (
+            (outer[index], inner[index]) if index < operand_count else (inner[index], outer[index])
+        )
+        moves.append(steps := steps_between(*ends, grid, shape) or [])
+        spec = PartitionSpec(*map(axis_names, (outer if steps else inner)[index]))
+        shardings.append(NamedSharding(mesh, spec))
+
+    def moved(steps: Sequence[Any], arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        return [carry_out(each, x, grid) for each, x in zip(steps, arrays, strict=True)]
+
+    def with_moves(*operands: jax.Array) -> list[jax.Array]:
+        return moved(moves[operand_count:], program(*moved(moves[:operand_count], operands)))
+
+    operands, results = shardings[:operand_count], shardings[operand_count:]
+    return jax_partitioner.Partition(mesh, with_moves, operands, results)

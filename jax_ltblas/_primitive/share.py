@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,11 +18,8 @@ from jax_ltblas._primitive.operation import (
     ShardingRule,
     Site,
 )
+from jax_ltblas._primitive.resharding import axis_names
 from jax_ltblas._primitive.splitting import Split
-
-
-def axis_names(axes: Iterable[int]) -> tuple[str, ...]:
-    return tuple(f"ltblas_{axis}" for axis in axes)
 
 
 @dataclasses.dataclass(frozen=True)

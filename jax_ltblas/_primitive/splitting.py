@@ -1,16 +1,23 @@
 """Which axes of the grid of devices split which factor of an operation.
 
-Where the arrays disagree, one of them has to move. The order of preference is the one in which XLA
-partitions its own products, so that the collectives are the same.
+What the arrays agree on comes first, as when XLA partitions its own products. Where they disagree,
+one has to move, and the way that gathers and sends the least wins.
 """
 
+import dataclasses
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jax_ltblas._primitive.operation import ShardingRule
-from jax_ltblas._primitive.tiling import Axes
+from jax_ltblas._primitive.resharding import Step, refines, steps_between
+from jax_ltblas._primitive.tiling import Axes, tiling_of
+
+# A gathered copy also takes memory, so its bytes count this much extra.
+_GATHER_PENALTY = 2
+# Bounds the search. Further axes stay unused.
+_MAX_RUNS = 5
 
 
 class Placed(NamedTuple):
@@ -42,11 +49,6 @@ def possible_parts(sizes: Mapping[int, int], axis_sizes: Sequence[int]) -> list[
     return [dict(zip(sizes, parts, strict=True)) for parts in sorted(found)]
 
 
-def _common_start(*tuples: Axes) -> Axes:
-    columns = itertools.takewhile(lambda axes: len(set(axes)) == 1, zip(*tuples, strict=False))
-    return tuple(axes[0] for axes in columns)
-
-
 def choose_split(
     rule: ShardingRule,
     sizes: Mapping[int, int],
@@ -54,39 +56,112 @@ def choose_split(
     operands: Sequence[Placed],
     result: Placed,
 ) -> Split:
-    chosen: dict[int, Axes] = dict.fromkeys(rule.splittable, ())
-    kept = [f for f in chosen if f in result.axes]
+    planner = _Planner(rule, sizes, grid, operands, result)
+    agreed = planner.agreed()
+    best = min(planner.completions(agreed), key=planner.cost)
+    # Undoing an agreement has to pay on both counts.
+    if (traffic := planner.traffic(best)).gathered:
+        others = planner.completions(dict.fromkeys(agreed, ()))
+        cheaper = [split for split in others if planner.traffic(split).total < traffic.total]
+        best = min([best, *cheaper], key=planner.cost)
+    return best
 
-    def extend(factor: int, axes: Axes) -> None:
-        if axes[: len(chosen[factor])] == chosen[factor]:
-            used = {axis for each in chosen.values() for axis in each}
-            further = axes[len(chosen[factor]) :]
-            chosen[factor] += tuple(itertools.takewhile(lambda axis: axis not in used, further))
 
-    def held(factor: int) -> list[Axes]:
-        return [operand.axes[factor] for operand in operands if factor in operand.axes]
+class _Traffic(NamedTuple):
+    """Bytes that a device receives."""
 
-    # What the result and an operand agree on.
-    for factor in kept:
-        for axes in held(factor):
-            extend(factor, _common_start(axes, result.axes[factor]))
-    # What several operands agree on.
-    for factor in chosen:
-        if len(held(factor)) > 1:
-            extend(factor, _common_start(*held(factor)))
-    for operand in sorted(operands, key=lambda operand: -operand.bytes):
-        if operand.bytes > result.bytes:
-            for factor in chosen:
-                extend(factor, operand.axes.get(factor, ()))
-    for factor in kept:
-        extend(factor, result.axes[factor])
+    gathered: float = 0
+    total: float = 0
 
-    summed = {axis for factor in rule.summed for axis in chosen[factor]}
-    after = {factor: chosen[factor] for factor in kept}
-    for factor in kept:
-        wanted, start = result.axes[factor], chosen[factor]
-        further = itertools.takewhile(summed.__contains__, wanted[len(start) :])
-        axes = (*start, *further)
-        if wanted[: len(start)] == start and sizes[factor] % math.prod(grid[a] for a in axes) == 0:
-            after[factor] = axes
-    return Split(chosen, after)
+
+def _common_start(*tuples: Axes) -> Axes:
+    columns = itertools.takewhile(lambda axes: len(set(axes)) == 1, zip(*tuples, strict=False))
+    return tuple(axes[0] for axes in columns)
+
+
+@dataclasses.dataclass
+class _Planner:
+    rule: ShardingRule
+    sizes: Mapping[int, int]
+    grid: Sequence[int]
+    operands: Sequence[Placed]
+    result: Placed
+
+    def agreed(self) -> dict[int, Axes]:
+        """What the result shares with an operand, and then what the operands share."""
+        chosen: dict[int, Axes] = dict.fromkeys(self.rule.splittable, ())
+        pairs = [(self.result, operand) for operand in self.operands]
+        for one, other in (*pairs, *itertools.combinations(self.operands, 2)):
+            for factor in (f for f in chosen if f in one.axes and f in other.axes):
+                shared, start = _common_start(one.axes[factor], other.axes[factor]), chosen[factor]
+                if shared[: len(start)] == start:
+                    used = set(itertools.chain(*chosen.values()))
+                    further = shared[len(start) :]
+                    chosen[factor] += tuple(itertools.takewhile(lambda a: a not in used, further))
+        return chosen
+
+    def completions(self, start: Mapping[int, Axes]) -> Iterator[Split]:
+        """With each run of axes that `start` leaves over given to some factor, or to none."""
+        runs = self._runs(set(itertools.chain(*start.values())))[:_MAX_RUNS]
+        for owners in itertools.product((None, *start), repeat=len(runs)):
+            chosen = dict(start)
+            for owner, run in zip(owners, runs, strict=True):
+                if owner is not None:
+                    chosen[owner] += run
+            yield Split(chosen, self._after_sum(chosen))
+
+    def cost(self, split: Split) -> tuple[float, int]:
+        traffic, parts = self.traffic(split), self._parts(*split.before_sum.values())
+        return traffic.total + _GATHER_PENALTY * traffic.gathered, -parts
+
+    def traffic(self, split: Split) -> _Traffic:
+        moves = [self._move(each, each.axes, split.before_sum) for each in self.operands]
+        moves.append(self._move(self.result, split.after_sum, self.result.axes))
+        if (parts := self._parts(*(split.before_sum[f] for f in self.rule.summed))) > 1:
+            before, after = (self._bytes(self.result, axes) for axes in split)
+            # A reduce-scatter, and a gather of what is not left scattered.
+            moves.append(_Traffic(0, before + after - 2 * before / parts))
+        return _Traffic(*map(sum, zip(*moves, strict=True)))
+
+    def _runs(self, used: set[int]) -> list[Axes]:
+        """Other axes that are in use, joined where every array keeps them together."""
+        tuples = [axes for each in (self.result, *self.operands) for axes in each.axes.values()]
+        runs: list[Axes] = []
+        for axis in dict.fromkeys(axis for axes in tuples for axis in axes if axis not in used):
+            pair = (runs[-1][-1] if runs else None, axis)
+            if all(pair in itertools.pairwise(t) for t in tuples if set(pair) & set(t)):
+                runs[-1] += (axis,)
+            else:
+                runs.append((axis,))
+        return runs
+
+    def _after_sum(self, chosen: Mapping[int, Axes]) -> dict[int, Axes]:
+        summed = {axis for factor in self.rule.summed for axis in chosen[factor]}
+        after = {factor: chosen[factor] for factor in self.result.axes if factor in chosen}
+        for factor, start in after.items():
+            wanted = self.result.axes[factor]
+            axes = (*start, *itertools.takewhile(summed.__contains__, wanted[len(start) :]))
+            if wanted[: len(start)] == start and self.sizes[factor] % self._parts(axes) == 0:
+                after[factor] = axes
+        return after
+
+    def _parts(self, *tuples: Axes) -> int:
+        return math.prod(self.grid[axis] for axes in tuples for axis in axes)
+
+    def _bytes(self, array: Placed, axes: Mapping[int, Axes]) -> float:
+        return array.bytes / self._parts(*(axes.get(factor, ()) for factor in array.axes))
+
+    def _move(self, array: Placed, old: Mapping[int, Axes], new: Mapping[int, Axes]) -> _Traffic:
+        source, target = tiling_of(array.axes, old), tiling_of(array.axes, new)
+        if refines(target, source):
+            return _Traffic()
+        steps = steps_between(source, target, self.grid, [self.sizes[f] for f in array.axes])
+        if steps is None:
+            whole = ((),) * len(source)
+            steps = [Step("gather", source, target if refines(source, target) else whole)]
+        gathered = total = 0.0
+        for kind, *tilings in steps:
+            before, after = (array.bytes / self._parts(*tiling) for tiling in tilings)
+            gathered += after * (kind == "gather")
+            total += {"slice": 0, "gather": after - before}.get(kind, after)
+        return _Traffic(gathered, total)

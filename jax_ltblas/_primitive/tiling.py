@@ -4,7 +4,7 @@ A mesh's own axes would not do: XLA can split one between two dimensions, as aft
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -12,6 +12,10 @@ import numpy as np
 Axes = tuple[int, ...]
 # Those that split each dimension of an array.
 Tiling = tuple[Axes, ...]
+
+
+def tiling_of(factors: Iterable[int], axes_by_factor: Mapping[int, Axes]) -> Tiling:
+    return tuple(axes_by_factor.get(factor, ()) for factor in factors)
 
 
 def prime_factors(number: int) -> list[int]:

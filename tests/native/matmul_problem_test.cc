@@ -1,5 +1,7 @@
 #include "plans/matmul_problem.h"
 
+#include <vector>
+
 #include "check.h"
 
 using namespace ltblas;
@@ -37,6 +39,15 @@ int main() {
   Check(Refused("overlap", [](auto& p) { p.d.batch_stride = 0; }));
   Check(Refused("batch", [](auto& p) { p.batch = int64_t{1} << 31; }));
   Check(Refused("only GELU", [](auto& p) { p.keeps_preactivation = true; }));
+
+  const auto of_array = [](std::vector<int64_t> shape, int64_t batch_axis) {
+    return MatrixLayout::OfArray(shape, batch_axis);
+  };
+  Check(of_array({7, 9}, -1) == MatrixLayout{9, 7, 9, 0});
+  Check(of_array({3, 7, 9}, 0) == MatrixLayout{9, 7, 9, 63});
+  Check(of_array({7, 3, 9}, 1) == MatrixLayout{9, 7, 27, 9});
+  Check(Throws("rank 2", [&] { of_array({7, 9}, 0); }));
+  Check(Throws("batch axis 2", [&] { of_array({3, 7, 9}, 2); }));
 
   // Aligned pointers do not make the second matrix of a batch aligned.
   MatmulProblem problem = Odd();

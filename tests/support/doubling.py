@@ -19,7 +19,7 @@ from jax_ltblas._choice.task import PLAIN, Candidate, Found, HardCase, Rule, Sta
 from jax_ltblas._core import jax_internals
 from jax_ltblas._core.options import resolve_options
 from jax_ltblas._primitive.declare import declare_primitive
-from jax_ltblas._primitive.operation import Operation, Site
+from jax_ltblas._primitive.operation import Operation, ShardingRule, Site
 from jax_ltblas._table.entry import Entry, Key, Way
 from jax_ltblas._table.table import Table
 from jax_ltblas.tuning import _tuner
@@ -120,7 +120,13 @@ def _locate(avals, origins):
     return Site(f"doubling of {avals[0].size}", lambda: _Task(avals[0].size))
 
 
-_double_p = declare_primitive(Operation("double", functools.partial(_run, "plain"), _locate))
+def _sharding_rule(avals):
+    return ShardingRule(operands=[(0,)], results=[(0,)], params={})
+
+
+_double_p = declare_primitive(
+    Operation("double", functools.partial(_run, "plain"), _locate, _sharding_rule)
+)
 # A new value for each test, so that none meets another's compiled programs.
 _test_number = jax.make_user_context(None)
 

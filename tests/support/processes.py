@@ -11,6 +11,8 @@ import pytest
 
 TESTS = pathlib.Path(__file__).parents[1]
 FFI = TESTS.parent / "ffi"
+# For a process that imports `support`.
+IMPORT_PATH = os.pathsep.join(filter(None, (str(TESTS), os.environ.get("PYTHONPATH"))))
 
 
 def run(*command, **environment):

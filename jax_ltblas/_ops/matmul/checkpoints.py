@@ -51,6 +51,9 @@ def _split(
         backward = _call(
             lambda x: _results(equation, x)[:1], [kept], equation.outvars[:1], equation
         )
+    elif equation.params["product"].activation:
+        # Left to JAX, the slope's own checkpoint would keep a second copy.
+        forward, backward, kept = equation, None, equation.outvars[0]
     else:
         return equation, None, [False], [False], []
     return forward, backward, [False] * count, [True] * count, [kept]

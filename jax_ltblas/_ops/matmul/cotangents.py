@@ -67,9 +67,10 @@ def _operand_cotangent(
         sharding = product.out_sharding.update(spec=aval.sharding.spec)
     backward = product.replace(terms=Terms(labels), out_sharding=sharding)
     if index == 0:
-        backward = backward.replace(lhs=product.out, out=product.lhs)
+        backward = backward.replace(lhs=product.out, out=product.lhs, rhs_first=False)
         return scaled_product(backward, options, cotangent, operands[1], alpha)
-    backward = backward.replace(rhs=product.out, out=product.rhs)
+    # As in JAX's own rule, the cotangent comes first.
+    backward = backward.replace(rhs=product.out, out=product.rhs, rhs_first=True)
     return scaled_product(backward, options, operands[0], cotangent, alpha)
 
 

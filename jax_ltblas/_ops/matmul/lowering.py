@@ -36,6 +36,7 @@ def sharding_rule(avals: Sequence[Any], *, product: Product) -> ShardingRule:
             params={"product": local.without_epilogue()},
             finish=functools.partial(apply_epilogue, product=local),
         ),
+        precedence=(1, 0) if product.rhs_first else (),
         # Only a device's shapes show whether it risks XLA's faulty int8 kernel.
         needs_own_shapes=avals[0].dtype == I8,
     )

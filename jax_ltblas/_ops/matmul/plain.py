@@ -54,6 +54,9 @@ def _contract(lhs: jax.Array, rhs: jax.Array, product: Product) -> jax.Array:
     if _risks_faulty_int8_kernel(lhs, rhs, product):
         sums = _contract(lhs.astype(F32), rhs.astype(F32), product.replace(dtype=F32))
         return sums.astype(I32).astype(product.dtype)
+    if product.rhs_first:
+        swapped = product.replace(lhs=product.rhs, rhs=product.lhs, rhs_first=False)
+        return _contract(rhs, lhs, swapped)
     natural_order = product.batch + product.lhs_free + product.rhs_free
     result = lax.dot_general(
         lhs,

@@ -54,6 +54,7 @@ class Problem:
             out=renamed(product.out),
             terms=Terms(*map(renamed, product.terms)),
             out_sharding=None,
+            rhs_first=False,
         )
         return cls(reduced, tuple(sizes[label] for label in kept), lhs.dtype, rhs.dtype)
 

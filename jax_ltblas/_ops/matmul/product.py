@@ -73,6 +73,8 @@ class Product:
     activation: Activation | None = None
     # Whether the activation's input is a second result.
     keeps_preactivation: bool = False
+    # Whether XLA gets the operands the other way round, which breaks its ties between shardings.
+    rhs_first: bool = False
 
     def replace(self, **changes: Any) -> "Product":
         return dataclasses.replace(self, **changes)
@@ -80,7 +82,7 @@ class Product:
     def without_epilogue(self) -> "Product":
         """The bare product, wide enough that scaling it afterwards cannot overflow too early."""
         dtype = scale_dtype(self.dtype) if self.terms.is_scaled else self.dtype
-        return Product(self.lhs, self.rhs, self.out, dtype, self.precision, self.out_sharding)
+        return self.replace(dtype=dtype, terms=Terms(), activation=None, keeps_preactivation=False)
 
     def sharding_along(self, labels: Labels) -> NamedSharding | None:
         """The explicit sharding, if any, of an array with some of the result's labels."""

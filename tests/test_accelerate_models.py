@@ -1,0 +1,152 @@
+"""`accelerate` on models of Flax and Equinox."""
+
+import equinox
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen, nnx
+
+import jax_ltblas as lt
+from jax_ltblas._bench import gpt2
+from jax_ltblas._bench.measure import measure
+from jax_ltblas._bench.table import line
+
+from support.jaxprs import count, products
+from support.numbers import assert_close, normal
+from support.ways import cpu, library_ways, running
+
+X, Y = normal((16, 8)), normal((16, 4))
+
+
+@pytest.fixture(autouse=True)
+def _full_precision():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+class Model(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.first, self.second = nnx.Linear(8, 32, rngs=rngs), nnx.Linear(32, 4, rngs=rngs)
+        self.norm, self.dropout = nnx.BatchNorm(32, rngs=rngs), nnx.Dropout(0.25, rngs=rngs)
+
+    def __call__(self, x):
+        return self.second(self.dropout(self.norm(nnx.gelu(self.first(x)))))
+
+
+def loss(model, x, y):
+    return jnp.mean((model(x) - y) ** 2)
+
+
+def step(model, x, y, *, optimizer, loss=loss):
+    value, gradients = nnx.value_and_grad(loss)(model, x, y)
+    optimizer.update(model, gradients)
+    return value
+
+
+def train(step):
+    model = Model()
+    optimizer, kernel = nnx.Optimizer(model, optax.sgd(0.1, 0.9), wrt=nnx.Param), model.first.kernel
+    losses = [step(model, X, Y, optimizer=optimizer) for _ in range(3)]
+    assert model.first.kernel is kernel
+    assert (optimizer.step[...], model.dropout.rngs.count[...]) == (3, 3)
+    state = jax.tree.leaves((losses, nnx.state((model, optimizer))))
+    return [np.asarray(x) for x in state if not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)]
+
+
+STEPS = {
+    "inside nnx.jit": lambda: nnx.jit(lt.accelerate(step)),
+    "outside nnx.jit": lambda: lt.accelerate(nnx.jit(step)),
+    "eager": lambda: lt.accelerate(step),
+    "inside grad": lambda: nnx.jit(lambda *a, **k: step(*a, **k, loss=lt.accelerate(loss))),
+}
+
+
+@library_ways
+@pytest.mark.parametrize("make_step", STEPS.values(), ids=STEPS)
+def test_an_nnx_training_step_updates_parameters_statistics_and_rng_counts(make_step, way):
+    with cpu():
+        expected = train(nnx.jit(step))
+    with running(way):
+        jax.tree.map(assert_close, train(make_step()), expected)
+
+
+@pytest.mark.parametrize("f", [lambda m: m, lambda m: m.__call__], ids=["model", "method"])
+def test_an_nnx_model_as_the_function(f):
+    ours, theirs = Model(), Model()
+    with running("replay"):
+        assert_close(lt.accelerate(f(ours))(X), theirs(X))
+    assert_close(ours.norm.mean[...], theirs.norm.mean[...])
+
+
+def test_new_attributes_shared_variables_and_returned_models():
+    @lt.accelerate
+    def f(models, counter):
+        model = models["one"]
+        assert model is models["same"]
+        model.output = nnx.Intermediate(model.first(X))
+        counter[...] += 1
+        return model, nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+
+    model, counter = Model(), nnx.Variable(jnp.zeros(()))
+    returned, made = f({"one": model, "same": model}, counter)
+    assert (returned is model, counter[...]) == (True, 1)
+    assert_close(model.output[...], model.first(X))
+    made.bias[...] += 1
+    assert made.bias[...].tolist() == [1, 1]
+
+
+def test_an_unchanged_nnx_model_may_be_closed_over():
+    model = Model()
+    model.eval()
+    assert_close(jax.jit(lt.accelerate(model))(X), model(X))
+    assert [each.epilogue_steps for each in products(model, X)] == [["bias", "gelu"], ["bias"]]
+
+
+def test_linen():
+    class Block(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            x = linen.MultiHeadDotProductAttention(2)(linen.BatchNorm(False)(x))
+            return linen.relu(linen.Dense(8)(x))
+
+    variables = Block().init(jax.random.key(0), X)
+
+    def f(apply):
+        return lambda variables: apply(variables, X, mutable=["batch_stats"])
+
+    ours = f(lt.accelerate(Block().apply))
+    assert count("dot_general", ours, variables) == 0
+    assert products(ours, variables)[-1].epilogue_steps == ["bias", "relu"]
+    with running("replay"):
+        jax.tree.map(assert_close, jax.jit(ours)(variables), jax.jit(f(Block().apply))(variables))
+
+
+@library_ways
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_equinox(activation, way):
+    model = equinox.nn.MLP(8, 4, 32, 1, getattr(jax.nn, activation), key=jax.random.key(0))
+
+    def loss(model, x):
+        return jnp.mean(jax.vmap(model)(x) ** 2)
+
+    steps = [each.epilogue_steps for each in products(lambda x: loss(model, x), X)]
+    assert steps == [["bias", activation], ["bias"]]
+    expected = equinox.filter_jit(equinox.filter_grad(loss))(model, X)
+    with running(way):
+        actual = equinox.filter_jit(equinox.filter_grad(lt.accelerate(loss)))(model, X)
+        jax.tree.map(assert_close, actual, expected)
+
+
+def test_the_benchmarks_model_at_a_small_size():
+    row = gpt2.gpt2_row(gpt2.Size(vocabulary=257, layers=1, width=64, batch=2, length=64))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("jax_ltblas._bench.ceilings.floor_seconds", lambda *_: 1e-6)
+        measurement = measure(row, None)
+    xla, default = measurement.cells["xla"], measurement.cells["default"]
+    assert not default.wrong
+    assert default.loss == pytest.approx(xla.loss, rel=1e-3)
+    assert xla.loss == pytest.approx(np.log(257), rel=0.02)
+    assert f"loss {default.loss:.5f}" in line(30, measurement)
