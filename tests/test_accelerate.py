@@ -189,7 +189,7 @@ def test_effects_and_references_are_kept():
     assert jax.jit(f)(total, X) is None
     jax.effects_barrier()
     assert_close(total[...], 1 + X @ W)
-    assert printed == [total[0, 0]]
+    assert list(map(float, printed)) == [float(total[0, 0])]
 
 
 @pytest.mark.parametrize(

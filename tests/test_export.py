@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import export
+from jax.experimental import serialize_executable
 
 import jax_ltblas as lt
 
-from support.meshes import as_on_cuda, make_mesh, on_handlers, put
+from support.meshes import as_on_cuda, every_place, make_mesh, on_handlers, put
 from support.numbers import ACTIVATIONS, assert_close, small_integers, wide
 from support.processes import IMPORT_PATH, run_python
 from support.replay import without_gpu
@@ -31,9 +32,12 @@ def concrete(spec, sizes):
     return tuple(math.prod(int(sizes.get(name, name)) for name in each) for each in factors)
 
 
-def round_trip(f, *arrays, vjp_order=0, **options):
-    exported = export.export(jax.jit(lambda *x: f(*x)), disabled_checks=ALLOWED, **options)(*arrays)
-    return export.deserialize(exported.serialize(vjp_order))
+def round_trip(f, *arrays, place="cpu", vjp_order=0):
+    platforms = ["cuda" if place == "gpu" else place]
+    exporter = export.export(
+        jax.jit(lambda *x: f(*x)), platforms=platforms, disabled_checks=ALLOWED
+    )
+    return export.deserialize(exporter(*arrays).serialize(vjp_order))
 
 
 def gelu_layer(x, w, bias):
@@ -55,23 +59,25 @@ CASES = {
     ),
     "shared operand": (lt.matmul, np.matmul, "4,8", "b,8,16"),
     "addend": (lt.gemm, lambda a, b, c: a @ b + c, "2*b,8", "8,16", "2*b,16"),
+    "maybe no rows": (lambda x, w: lt.matmul(x[1:], w), lambda x, w: x[1:] @ w, "b,8", "8,16"),
+    "maybe no depth": (lambda x: lt.matmul(x[1:].T, x[1:]), lambda x: x[1:].T @ x[1:], "b,8"),
     "int8": (int8_matmul, np.matmul, "s,b", "b,s"),
 }
 
 
-@pytest.mark.parametrize("place", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@every_place
 @pytest.mark.parametrize("case", CASES)
 def test_symbolic_sizes(case, place):
     ours, reference, *specs = CASES[case]
     dtype = "int8" if case == "int8" else "bfloat16"
     with on_handlers(place):
-        restored = round_trip(ours, *shapes(*specs, dtype=dtype))
+        restored = round_trip(ours, *shapes(*specs, dtype=dtype), place=place)
         for sizes in ({"b": 1, "s": 1}, {"b": 7, "s": 3}, {"b": 64, "s": 2}):
             arrays = [small_integers(concrete(spec, sizes), dtype) for spec in specs]
             assert_close(restored.call(*arrays), reference(*map(wide, arrays)))
 
 
-@pytest.mark.parametrize("place", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@every_place
 @pytest.mark.parametrize("rows", ["5", "b"])
 def test_an_exported_gradient(rows, place):
     def f(x, w, bias):
@@ -82,7 +88,7 @@ def test_an_exported_gradient(rows, place):
     with cpu():
         expected = jax.grad(f, (0, 1, 2))(*arrays)
     with on_handlers(place):
-        restored = round_trip(lt.accelerate(f), *specs, vjp_order=1)
+        restored = round_trip(lt.accelerate(f), *specs, place=place, vjp_order=1)
         actual = jax.grad(restored.call, (0, 1, 2))(*arrays)
         jax.tree.map(functools.partial(assert_close, tolerance=2e-3), actual, expected)
 
@@ -96,7 +102,7 @@ def test_the_handler_needs_its_safety_check_allowed_and_the_default_needs_none(r
         with lt.options(implementation="ffi"):
             with pytest.raises(ValueError, match="ltblas_matmul"):
                 exporter(*specs)
-            restored = round_trip(lt.matmul, *specs, platforms=["cuda"])
+            restored = round_trip(lt.matmul, *specs, place="gpu")
     assert "@ltblas_matmul" in restored.mlir_module()
 
 
@@ -110,8 +116,32 @@ def test_a_sharded_export_takes_xla_or_says_why_not():
     a, b = put(mesh, small_integers((8, 16)), "x,y"), put(mesh, small_integers((16, 4)), "y,_")
     with as_on_cuda("auto"):
         np.testing.assert_array_equal(round_trip(lt.matmul, a, b).call(a, b), a @ b)
-    with as_on_cuda(), pytest.raises(lt.UnsupportedError, match="cannot be exported"):
-        round_trip(lt.matmul, a, b)
+    symbolic = shapes("8*b,16", dtype="float32")[0].update(sharding=a.sharding)
+    for lhs in (a, symbolic):
+        with as_on_cuda(), pytest.raises(lt.UnsupportedError, match="cannot be exported"):
+            round_trip(lt.matmul, lhs, b)
+
+
+def test_a_sharded_executable_is_serialised():
+    mesh = make_mesh()
+    a, b = put(mesh, small_integers((8, 16)), "x,y"), put(mesh, small_integers((16, 4)), "y,_")
+    with on_handlers():
+        parts = serialize_executable.serialize(jax.jit(lt.matmul).lower(a, b).compile())
+    restored = serialize_executable.deserialize_and_load(*parts, backend="cpu")
+    np.testing.assert_array_equal(restored(a, b), a @ b)
+
+
+@every_place
+def test_a_symbolic_width_under_a_gelu_gradient(place):
+    gradient = jax.grad(lambda w, x: lt.linear(x, w, activation="gelu").sum())
+    w, x = small_integers((1024, 3)) / 16, small_integers((4096, 1024)) / 4
+    with cpu():
+        expected = gradient(w, x)
+    with on_handlers(place):
+        restored = round_trip(
+            gradient, *shapes("1024,n", "4096,1024", dtype="float32"), place=place
+        )
+        assert_close(restored.call(w, x), expected, 2e-3)
 
 
 @pytest.mark.gpu
@@ -119,7 +149,7 @@ def test_a_new_process_runs_an_exported_program(tmp_path):
     with lt.options(implementation="ffi"):
         for name, rows in (("fixed", "5"), ("symbolic", "b")):
             specs = shapes(f"{rows},16", "16,24", "24")
-            (tmp_path / name).write_bytes(round_trip(lt.linear, *specs).serialize())
+            (tmp_path / name).write_bytes(round_trip(lt.linear, *specs, place="gpu").serialize())
     printed = run_python(f"""
         import pathlib, jax, jax.numpy as jnp
         from jax_ltblas._runtime.extension import statistics
@@ -170,7 +200,7 @@ def test_a_cached_program_runs_in_a_process_that_has_searched_nothing(tmp_path):
 @pytest.mark.parametrize("hides_callbacks", ["0", "1"])
 def test_sharded_programs_are_cached_and_told_apart(tmp_path, hides_callbacks):
     source = """
-    from support.meshes import as_on_cuda, make_mesh, put
+    from support.meshes import as_on_cuda, every_place, make_mesh, put
 
     mesh = make_mesh()
     x, w = put(mesh, -np.ones((8, 16), "f4"), "x,y"), put(mesh, np.ones((16, 4), "f4"), "y,_")

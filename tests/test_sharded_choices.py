@@ -16,6 +16,7 @@ import jax_ltblas as lt
 from jax_ltblas.tuning import Table
 from jax_ltblas.tuning._jobs import find_jobs
 
+from support.collectives import collectives
 from support.doubling import double, entry, table_of
 from support.meshes import as_on_cuda, every_axis_type, make_mesh, put, sharding, spec
 from support.numbers import small_integers
@@ -126,6 +127,27 @@ def test_an_untuned_share_is_a_miss(cache):
         # XLA passes on the message of an error in its partitioner, but not the type.
         with pytest.raises(jax.errors.JaxRuntimeError, match="forbids the untuned doubling of 32"):
             jax.jit(double).lower(doubled(64, "x")).compile()
+
+
+def test_one_product_on_meshes_of_different_sizes():
+    programs, whole = [], small_integers((48, 48))
+    for count in (2, 3, 2, 8):
+        x = put(make_mesh(shape=(count, 1)), whole, "x,_")
+        with as_on_cuda():
+            programs.append(jax.jit(lambda x: lt.matmul(x, whole)).lower(x).compile())
+        assert not collectives(programs[-1])
+        np.testing.assert_array_equal(programs[-1](x), whole @ whole)
+
+
+def test_tuning_changes_a_sharded_programs_cache_key_and_searching_does_not(world, cache):
+    def text():
+        return jax.jit(lambda x: double(x)).lower(doubled(64)).as_text()
+
+    untuned = text()
+    table_of(entry(("searched", 5), origin="search")).save(cache)
+    assert text() == untuned
+    table_of(entry(("quick", 1), ("plain", 2))).save(cache)
+    assert text() != untuned
 
 
 def test_arrays_on_two_meshes():

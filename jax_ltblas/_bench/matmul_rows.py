@@ -74,7 +74,7 @@ def product_row(kind_name: str, shape: Shape) -> Row:
 
 def gradient_row(kind_name: str, shape: Shape) -> Row:
     """A product and both of its backward products."""
-    forward = product_row(kind_name, shape)
+    forward: Any = product_row(kind_name, shape)
 
     def with_gradient(function: Callable[..., Any], a: Any, b: Any, cotangent: Any) -> Any:
         result, pullback = jax.vjp(function, a, b)

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from jax_ltblas._choice.task import PLAIN, Candidate, StaleError, Task, key_of
 from jax_ltblas._core.errors import TuningMissError, UnsupportedError
@@ -16,6 +16,8 @@ from jax_ltblas._table.store import store_at
 
 # A lead over XLA this wide comes from padding, layout or fusion, and so outlasts its algorithm.
 _LASTING_LEAD = 1.2
+
+Outlook = Literal["plain", "missing", "other"]
 
 
 class Choice(NamedTuple):
@@ -30,19 +32,16 @@ def choose(task: Task, options: Options) -> Choice:
     return choice._replace(reason="; ".join([choice.reason, *lookup.ignored]))
 
 
-def foresee(make_task: Callable[[], Task | None], options: Options) -> str | None:
-    """What `choose` would rest on, without its search: None if it would take the plain definition.
-
-    Otherwise it is `"missing"` for a TuningMissError, or else text that changes with the verdict.
-    """
+def foresee(make_task: Callable[[], Task | None], options: Options) -> Outlook:
+    """Whether `choose` would take the plain definition, or meet a miss. It searches nothing."""
     try:
         task = make_task()
-        choice = task and _Preview(task, options, local_gpu()).choose()
+        is_plain = task is None or _Preview(task, options, local_gpu()).choose().candidate is PLAIN
     except UnsupportedError:
-        return "unsupported" if options.implementation == "ffi" else None
+        is_plain = options.implementation != "ffi"
     except TuningMissError:
         return "missing"
-    return repr(choice.candidate[:2]) if choice and choice.candidate is not PLAIN else None
+    return "plain" if is_plain else "other"
 
 
 def _demand_for_handler(options: Options) -> str | None:
@@ -167,8 +166,6 @@ class _Lookup:
 
 
 class _Preview(_Lookup):
-    """Gives the same answer before and after a first compile's search."""
-
     def _search(self, *_: Any) -> Choice:
         return Choice("", Candidate("ffi", {}, "to be searched"))
 

@@ -1,6 +1,7 @@
 """The one file that relies on what JAX keeps private. CI tries it on the oldest and newest JAX."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -64,6 +65,16 @@ def hlo_sharding(array: jax.ShapeDtypeStruct) -> Any:
     return array.sharding._to_xla_hlo_sharding(array.ndim)
 
 
+@dataclasses.dataclass
+class _Unpickled:
+    """Keeps a callback alive with its program, but out of a serialised executable."""
+
+    callback: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()
+
+
 def lower_custom_partitioning(
     ctx: mlir.LoweringRuleContext, values: Sequence[Any], params: Any, identity: str
 ) -> Sequence[Any]:
@@ -80,7 +91,8 @@ def lower_custom_partitioning(
     )
     attributes, callbacks = results[0].owner.attributes, custom_partitioning._sharding_callbacks
     callback = callbacks[attributes["backend_config"].value.encode()]
-    module.add_keepalive(callbacks.setdefault(identity.encode(), callback))
+    module.keepalives.remove(callback)
+    module.add_keepalive(_Unpickled(callbacks.setdefault(identity.encode(), callback)))
     # jax_remove_custom_partitioning_ptr_from_cache_key hides the first from the cache.
     for name in ("backend_config", "jax_ltblas.identity"):
         attributes[name] = mlir.ir.StringAttr.get(identity)

@@ -46,8 +46,8 @@ def is_partitioned(ctx: Any) -> bool:
 
 
 def mesh_sizes(ctx: Any) -> Sequence[int] | None:
-    mesh = ctx.module_context.axis_context.abstract_mesh
-    return mesh.axis_sizes if mesh is not None and mesh.size == device_count(ctx) else None
+    meshes = (aval.sharding.mesh for aval in (*ctx.avals_in, *ctx.avals_out))
+    return next((mesh.axis_sizes for mesh in meshes if mesh.size == device_count(ctx)), None)
 
 
 def obstacle(ctx: Any) -> str | None:

@@ -37,9 +37,9 @@ def lower(
         nonlocal lower_whole
         if reason := _reason_for_xla(ctx, options.implementation):
             return Choice(reason)
-        if not all(isinstance(size, int) for aval in ctx.avals_in for size in aval.shape):
-            return _choose_for_any_size(site, options.on_miss)
         if not jax_partitioner.is_partitioned(ctx):
+            if not all(isinstance(size, int) for aval in ctx.avals_in for size in aval.shape):
+                return _choose_for_any_size(site, options.on_miss)
             return decider.choose(site, dict(enumerate([*ctx.avals_in, *ctx.avals_out])))
         partitioner = Partitioner(operation, ctx, origins, params, decider)
         if reason := partitioner.reason_for_xla(site):

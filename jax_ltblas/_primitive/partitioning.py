@@ -3,18 +3,19 @@
 Shardings are known only when XLA compiles the program, so it calls back for each device's share.
 """
 
+import functools
 import hashlib
 import itertools
 import math
 import uuid
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 from jax.interpreters.mlir import ir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jax_ltblas._choice.lookup import foresee
+from jax_ltblas._choice.lookup import Outlook, foresee
 from jax_ltblas._choice.task import Computation
 from jax_ltblas._core import jax_internals, jax_partitioner
 from jax_ltblas._core.errors import TuningMissError, UnsupportedError
@@ -25,6 +26,12 @@ from jax_ltblas._primitive.resharding import axis_names, carry_out, steps_betwee
 from jax_ltblas._primitive.share import Share
 from jax_ltblas._primitive.splitting import Placed, choose_split, possible_parts
 from jax_ltblas._primitive.tiling import Tiling, common_grid, prime_factors, tiling_of
+from jax_ltblas._table.sources import digest_of_verdicts
+
+T = TypeVar("T")
+
+# Each takes about a millisecond to look up.
+_MAX_SHARES = 500
 
 
 class Partitioner:
@@ -51,11 +58,11 @@ class Partitioner:
             return "it is empty, so there is nothing to compute"
         if self._decider.mark is not None or self._rule.needs_own_shapes:
             return None
-        outlooks = set(self._outlooks())
-        if outlooks == {"missing"} and not self._decider.recording:
+        outlook = self._once(("outlook", self._description), self._common_outlook)
+        if outlook == "missing" and not self._decider.recording:
             raise TuningMissError("no table has it, however it is split among the devices")
-        if outlooks == {None}:
-            return "however it is split among the devices, XLA is as fast, and partitions it itself"
+        if outlook == "plain":
+            return "however it is split over the mesh, XLA is as fast, and partitions it itself"
         return None
 
     def lower(self, *values: ir.Value) -> Sequence[ir.Value]:
@@ -80,29 +87,47 @@ class Partitioner:
             identity=uuid.uuid4().hex if decider.recording else self._identity(),
         )
 
+    @functools.cached_property
     def _description(self) -> str:
         whole = self._whole
         types = [(aval.shape, aval.dtype) for aval in whole.operands]
         return repr((whole.operation.name, types, whole.origins, self._rule.params))
 
+    def _once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """For the whole program, whose layers repeat."""
+        cache, key = jax_internals.module_cache(self._ctx), (key, self._decider.options)
+        if key not in cache:
+            cache[key] = compute()
+        return cache[key]
+
     def _identity(self) -> str:
         """A digest of all that decides each device's program, for JAX's persistent cache."""
-        options = self._decider.options._replace(table=None)
-        text = repr((source_digest(), self._description(), options, self._outlooks()))
-        return hashlib.sha256(text.encode()).hexdigest()
+        options = self._decider.options
+        parts = (
+            source_digest(),
+            self._description,
+            options._replace(table=None),
+            self._once("verdicts", lambda: digest_of_verdicts(options)),
+            jax_partitioner.device_count(self._ctx),
+            tuple(self._ctx.module_context.platforms),
+        )
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
 
-    def _outlooks(self) -> list[str | None]:
-        """What `foresee` says of each share that a device might get."""
-        cache, options = jax_internals.module_cache(self._ctx), self._decider.options
-        if (key := (self._description(), options)) not in cache:
-            axis_sizes = jax_partitioner.mesh_sizes(self._ctx) or prime_factors(
-                jax_partitioner.device_count(self._ctx)
-            )
-            sizes = {f: self._whole.sizes[f] for f in self._rule.splittable}
-            shares = (self._whole.of(parts) for parts in possible_parts(sizes, axis_sizes))
-            sites = {share.site.problem: share.site for share in shares}
-            cache[key] = [foresee(site.make_task, options) for site in sites.values()]
-        return cache[key]
+    def _common_outlook(self) -> Outlook | None:
+        """Of every share that a device might get, if they have one."""
+        options, axis_sizes = self._decider.options, jax_partitioner.mesh_sizes(self._ctx)
+        # XLA seldom splits a mesh's axis, but an error must not rest on that.
+        if axis_sizes is None or options.on_miss == "error":
+            axis_sizes = prime_factors(jax_partitioner.device_count(self._ctx))
+        sizes = {f: self._whole.sizes[f] for f in self._rule.splittable}
+        seen, outlooks = set(), set()
+        for parts in possible_parts(sizes, axis_sizes):
+            if (site := self._whole.of(parts).site).problem not in seen:
+                seen.add(site.problem)
+                outlooks.add(foresee(site.make_task, options))
+                if len(outlooks) > 1 or "other" in outlooks or len(seen) > _MAX_SHARES:
+                    return None
+        return outlooks.pop()
 
 
 def _partition(

@@ -44,7 +44,7 @@ def possible_parts(sizes: Mapping[int, int], axis_sizes: Sequence[int]) -> list[
             (*parts[:i], parts[i] * axis_size, *parts[i + 1 :])
             for parts in found
             for i, size in enumerate(sizes.values())
-            if parts[i] * axis_size <= size
+            if parts[i] < size
         }
     return [dict(zip(sizes, parts, strict=True)) for parts in sorted(found)]
 
@@ -95,9 +95,9 @@ class _Planner:
             for factor in (f for f in chosen if f in one.axes and f in other.axes):
                 shared, start = _common_start(one.axes[factor], other.axes[factor]), chosen[factor]
                 if shared[: len(start)] == start:
-                    used = set(itertools.chain(*chosen.values()))
+                    unused = set(shared).difference(*chosen.values())
                     further = shared[len(start) :]
-                    chosen[factor] += tuple(itertools.takewhile(lambda a: a not in used, further))
+                    chosen[factor] += tuple(itertools.takewhile(unused.__contains__, further))
         return chosen
 
     def completions(self, start: Mapping[int, Axes]) -> Iterator[Split]:
@@ -128,7 +128,7 @@ class _Planner:
         tuples = [axes for each in (self.result, *self.operands) for axes in each.axes.values()]
         runs: list[Axes] = []
         for axis in dict.fromkeys(axis for axes in tuples for axis in axes if axis not in used):
-            pair = (runs[-1][-1] if runs else None, axis)
+            pair = (runs[-1][-1] if runs else -1, axis)
             if all(pair in itertools.pairwise(t) for t in tuples if set(pair) & set(t)):
                 runs[-1] += (axis,)
             else:

@@ -1,6 +1,7 @@
 """The tables that a lookup consults, in order."""
 
 import functools
+import hashlib
 import os
 import pathlib
 from typing import NamedTuple
@@ -58,3 +59,12 @@ def sources_for(options: Options) -> list[Source]:
         Source(str(path), store.read(required=options.table is not None), store.damage),
         shipped,
     ]
+
+
+def digest_of_verdicts(options: Options) -> str:
+    """Of the tuned entries that a lookup reads. A first compile's search does not change it."""
+    entries = [
+        sorted(repr(entry) for entry in source.table._listed() if entry.origin != "search")
+        for source in sources_for(options)
+    ]
+    return hashlib.sha256(repr(entries).encode()).hexdigest()

@@ -3,7 +3,7 @@
 from jax_ltblas._core.dtypes import I8
 from jax_ltblas._ops.matmul.strategy import Strategy
 
-VECTOR_BYTES = 16
+_VECTOR_BYTES = 16
 # Whole cache lines run faster still, so long axes go that far.
 _LINE_BYTES = 128
 _MAX_GROWTH = 1.07
@@ -35,9 +35,9 @@ def aligned(strategy: Strategy) -> Strategy:
     extents = dict(strategy.extents)
     for group in _contiguous_groups(strategy):
         length = extents[group]
-        if length * itemsize % VECTOR_BYTES:
+        if length * itemsize % _VECTOR_BYTES:
             to_line = round_up(length, _LINE_BYTES // itemsize)
-            to_vector = round_up(length, VECTOR_BYTES // itemsize)
+            to_vector = round_up(length, _VECTOR_BYTES // itemsize)
             extents[group] = to_line if to_line <= _MAX_GROWTH * length else to_vector
     return strategy.replace(extents=extents)
 
@@ -50,7 +50,7 @@ def paddings(tight: Strategy) -> list[Strategy]:
         longer = {g: round_up(tight.extents[g], multiple) for g in _contiguous_groups(tight)}
         return tight.replace(extents=tight.extents | longer)
 
-    return [aligned(tight), to_multiple(VECTOR_BYTES), to_multiple(_LINE_BYTES), tight]
+    return [aligned(tight), to_multiple(_VECTOR_BYTES), to_multiple(_LINE_BYTES), tight]
 
 
 def is_aligned(strategy: Strategy) -> bool:

@@ -3,17 +3,21 @@
 import dataclasses
 from typing import Any
 
+import jax
+
 from jax_ltblas._choice.task import PLAIN, Candidate
 from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._ops.matmul import ways
 from jax_ltblas._ops.matmul.call import Algorithm
 from jax_ltblas._ops.matmul.candidates import strategies_for
-from jax_ltblas._ops.matmul.padding import VECTOR_BYTES, round_up
+from jax_ltblas._ops.matmul.padding import round_up
 from jax_ltblas._ops.matmul.problem import Problem
 from jax_ltblas._ops.matmul.search import check_algorithm
 from jax_ltblas._ops.matmul.strategy import Strategy
 
 _TYPICAL_SIZE = 1024
+# Enough for the fast kernels of any type, and for the pre-activation's leading dimension.
+_MULTIPLE = 16
 
 
 def candidate_for_any_size(problem: Problem, addend_must_survive: bool, gpu: Any) -> Candidate:
@@ -41,7 +45,9 @@ def _generalised(typical: Strategy, problem: Problem) -> Strategy:
     strategy, extents = typical.replace(problem=problem), dict(typical.extents)
     for group, extent in typical.extents.items():
         if not isinstance(length := strategy.length(group), int):
-            multiple = VECTOR_BYTES // typical.arithmetic.input.itemsize
             is_padded = extent != typical.length(group)
-            extents[group] = round_up(length, multiple) if is_padded else length
+            extents[group] = round_up(length, _MULTIPLE) if is_padded else length
+            # cuBLASLt has no empty matrices, and a size such as `b - 1` can be zero.
+            if jax.core.max_dim(length, 1) != length:
+                extents[group] += _MULTIPLE
     return strategy.replace(extents=extents)
