@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import pallas
+from jax.scipy.sparse.linalg import cg
 
 import jax_ltblas as lt
 
@@ -66,6 +67,7 @@ PLACES = {
     "checkpoint": jax.checkpoint(lambda x, w: jnp.sin(x @ w)),
     "custom_jvp": with_doubled_tangent,
     "custom_vjp": functools.partial(with_scaled_cotangent, 3.0),
+    "solver": lambda x, w: cg(lambda v: v @ w @ w.T + 4 * v, x, tol=0, maxiter=12)[0],
     "vmap": lambda x, w: jax.vmap(lambda row: w @ row)(x),
     "nested": lambda x, w: lax.map(
         jax.checkpoint(jax.jit(lambda r: with_doubled_tangent(r, w))), x
@@ -157,7 +159,7 @@ def test_arguments_and_results_of_any_type_pass_through():
             x = activation(x @ params[name])
         return {"y": x, "mode": mode, "none": None, "count": 3, "given": params["w"]}
 
-    params, settings = {"w": jnp.asarray(W), "name": "a layer"}, Settings(["w"])
+    params, settings = {"w": jnp.asarray(W), 0: "keys that cannot be sorted"}, Settings(["w"])
     with running("replay"):
         out = f(params, X, settings, mode="train", activation=jnp.tanh, repeats=2)
         assert_close(out.pop("y"), np.tanh(np.tanh(X @ W) @ W))
@@ -209,6 +211,19 @@ def test_types_are_those_of_the_original(f):
     assert len(products(f)) == 1
     with cpu():
         assert_same(lt.accelerate(f)(), f())
+
+
+@pytest.mark.parametrize("way", ["auto", pytest.param("ffi", marks=pytest.mark.gpu)])
+def test_64_bits_that_f_enables_for_itself(way):
+    def f(x):
+        with jax.enable_x64(True):
+            wide = x.astype("float64")
+            return (jax.nn.relu((1 + 1e-10 * wide) @ jnp.eye(8) + wide[0] * 0) - 1).astype(
+                "float32"
+            )
+
+    with running(way):
+        assert_close(1e10 * jax.jit(lt.accelerate(f))(X), X)
 
 
 def _kernel(x, w, out):

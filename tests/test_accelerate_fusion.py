@@ -51,6 +51,18 @@ CASES = {
     "broadcast bias": (lambda x, w, b: relu(x @ w + jnp.broadcast_to(b, (3, 5, 16))), "bias relu"),
     "mapped relu": (lambda x, w, b: jax.vmap(lambda v: relu(w.T @ v + b))(x[0]), "bias relu"),
     "mapped gelu": (lambda x, w, b: jax.vmap(lambda v: gelu(w.T @ v + b))(x[0]), "bias gelu"),
+    "two axes of columns": (
+        lambda x, w, b: gelu(jnp.tensordot(x, w.reshape(8, 2, 8), 1) + b.reshape(2, 8)),
+        "bias gelu",
+    ),
+    "ensemble": (
+        lambda x, w, b: jax.vmap(lambda w, b: relu(x @ w + b))(
+            jnp.stack([w, -w]), jnp.stack([b, -b])
+        ),
+        "bias relu",
+    ),
+    "dead use": (reused(lambda product, biased: (product.sum(), gelu(biased))[1]), "bias gelu"),
+    "residual": (lambda x, w, b: relu(x @ w + x[..., :1] * b), ""),
     "no bias": (lambda x, w, b: gelu(x @ w), "gelu"),
     "exact gelu": (lambda x, w, b: gelu(x @ w + b, approximate=False), "bias"),
     "nearly gelu": (lambda x, w, b: quick_gelu(x @ w + b), "bias"),

@@ -1,6 +1,9 @@
 """`accelerate` on models of Flax and Equinox."""
 
+import functools
+
 import equinox
+import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -103,6 +106,62 @@ def test_an_unchanged_nnx_model_may_be_closed_over():
     model.eval()
     assert_close(jax.jit(lt.accelerate(model))(X), model(X))
     assert [each.epilogue_steps for each in products(model, X)] == [["bias", "gelu"], ["bias"]]
+
+
+@pytest.mark.parametrize("sows", [False, True])
+def test_a_frozen_model_of_an_outer_trace_beside_one_that_changes(sows):
+    student, teacher = Model(), nnx.Linear(8, 4, rngs=nnx.Rngs(1))
+
+    @lt.accelerate
+    def distil(student, teacher):
+        if sows:
+            student.seen = nnx.Intermediate(X.sum())
+        return loss(student, X, teacher(X))
+
+    nnx.grad(lambda student: distil(student, teacher))(student)
+    assert (student.dropout.rngs.count[...], hasattr(student, "seen")) == (1, sows)
+    assert teacher(X).shape == (16, 4)
+
+
+@pytest.mark.parametrize("change", [lambda m: m(X), lambda m: setattr(m, "new", nnx.Param(1.0))])
+def test_a_change_that_flax_forbids_raises_and_leaves_the_model_whole(change):
+    model = Model()
+    with pytest.raises(flax.errors.TraceContextError):
+        jax.jit(lambda: lt.accelerate(change)(model))()
+    assert_close(model(X), Model()(X))
+
+
+def test_the_functional_api_under_jax_grad():
+    structure, *states = nnx.split(Model(), nnx.Param, ...)
+
+    def f(params, rest):
+        model = nnx.merge(structure, params, rest, copy=True)
+        return loss(model, X, Y), nnx.state(model, nnx.BatchStat)
+
+    actual, expected = (jax.grad(g, has_aux=True)(*states) for g in (lt.accelerate(f), f))
+    jax.tree.map(assert_close, actual, expected)
+
+
+def test_layers_keep_their_order_and_a_partial_its_model():
+    class Stack(nnx.Module):
+        def __init__(self):
+            self.layers = nnx.Dict({n: nnx.Linear(8, 8, rngs=nnx.Rngs(ord(n))) for n in "za"})
+            self.scales, self.total = (
+                nnx.data({"z": jnp.ones(()), "a": jnp.zeros(())}),
+                jnp.ones(()),
+            )
+
+    def apply(stack, x):
+        for layer, scale in zip(stack.layers.values(), stack.scales.values(), strict=True):
+            x = layer(x) + scale
+        stack.total += 1
+        stack.last = nnx.Intermediate(x)
+        return x
+
+    stack = Stack()
+    for _ in range(2):
+        assert_close(lt.accelerate(functools.partial(apply, stack))(X), apply(Stack(), X))
+    assert stack.total == 3
 
 
 def test_linen():

@@ -7,6 +7,15 @@ from typing import Any
 from jax.extend.core import JaxprEqn, Var
 
 
+def without_dead(equations: Sequence[JaxprEqn], results: Sequence[Any]) -> list[JaxprEqn]:
+    needed, live = {atom for atom in results if isinstance(atom, Var)}, []
+    for equation in reversed(equations):
+        if equation.effects or not needed.isdisjoint(equation.outvars):
+            needed.update(atom for atom in equation.invars if isinstance(atom, Var))
+            live.append(equation)
+    return live[::-1]
+
+
 class Graph:
     def __init__(self, equations: Sequence[JaxprEqn], results: Sequence[Any]) -> None:
         self._makers = {var: equation for equation in equations for var in equation.outvars}

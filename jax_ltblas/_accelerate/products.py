@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,9 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_ltblas._accelerate.activations import find_activation
-from jax_ltblas._accelerate.graph import Graph
+from jax_ltblas._accelerate.graph import Graph, without_dead
 from jax_ltblas._core import jax_internals
+from jax_ltblas._core.dtypes import allowing
 from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._core.options import Options
 from jax_ltblas._ops.matmul.arithmetic import arithmetic_of
@@ -25,15 +26,21 @@ _RELABELLING = (lax.transpose_p, lax.reshape_p)
 _DEQUANTISING = (lax.convert_element_type_p, lax.mul_p, lax.div_p, *_RELABELLING)
 
 
+class _Bias(NamedTuple):
+    atom: Any
+    # The result's axis for each of its own that is longer than one.
+    axes: tuple[int, ...]
+
+
 @dataclasses.dataclass
 class _Chain:
     """A `dot_general`, and the steps after it whose inputs nothing else uses."""
 
-    dot: JaxprEqn
+    dot: Any
     last: JaxprEqn
     steps: list[JaxprEqn] = dataclasses.field(default_factory=list)
     permutation: Sequence[int] | None = None
-    bias: Any = None
+    bias: _Bias | None = None
     activation: Activation | None = None
 
     @property
@@ -48,16 +55,19 @@ class _Chain:
 def with_products_routed(
     equations: Sequence[JaxprEqn], results: Sequence[Any], options: Options
 ) -> list[JaxprEqn]:
-    graph = Graph(equations, results)
+    live = without_dead(equations, results)
+    graph = Graph(live, results)
     replacements: dict[JaxprEqn, Sequence[JaxprEqn]] = {}
-    for dot in equations:
+    for dot in live:
         if dot.primitive is lax.dot_general_p and not _belongs_to_xla(graph, dot):
-            with dot.ctx.manager:
+            with dot.ctx.manager, allowing(dot.outvars[0].aval):
                 chain = _follow(graph, dot, replacements)
                 if routed := _route(chain, options):
                     replacements |= dict.fromkeys((dot, *chain.steps), ())
                     replacements[chain.last] = routed
-    return [each for equation in equations for each in replacements.get(equation, [equation])]
+    if not replacements:
+        return list(equations)
+    return [each for equation in live for each in replacements.get(equation, [equation])]
 
 
 def _belongs_to_xla(graph: Graph, dot: JaxprEqn) -> bool:
@@ -89,7 +99,7 @@ def _follow(graph: Graph, dot: JaxprEqn, taken: Any) -> _Chain:
         chain.permutation = step.params["permutation"]
         chain.take(step)
     step = graph.only_user(chain.result)
-    if step and is_free(step) and (bias := _bias_of(graph, step, chain.result)) is not None:
+    if step and is_free(step) and (bias := _bias_of(graph, step, chain)):
         chain.bias = bias
         chain.take(step)
     if (found := find_activation(graph, chain.result)) and all(map(is_free, found[1])):
@@ -98,19 +108,24 @@ def _follow(graph: Graph, dot: JaxprEqn, taken: Any) -> _Chain:
     return chain
 
 
-def _bias_of(graph: Graph, step: JaxprEqn, value: Any) -> Any | None:
-    """What `step` adds to `value`, if that is one element for each column."""
+def _bias_of(graph: Graph, step: JaxprEqn, chain: _Chain) -> _Bias | None:
+    """What `step` adds, if that varies along the result's last axis, and not along its rows."""
+    value = chain.result
     others: list[Any] = [atom for atom in step.invars if atom is not value]
     if step.primitive is not lax.add_p or len(others) != 1 or step.outvars[0].aval != value.aval:
         return None
     (bias,) = others
+    axes: Sequence[int] = range(bias.aval.ndim)
     while (maker := graph.maker(bias)) and maker.primitive is lax.broadcast_in_dim_p:
-        if tuple(maker.params["broadcast_dimensions"][-1:]) != (bias.aval.ndim - 1,):
-            return None
-        bias = maker.invars[0]
-    shape = bias.aval.shape
-    is_row = shape and shape[-1:] == value.aval.shape[-1:] and all(n == 1 for n in shape[:-1])
-    return bias if is_row else None
+        bias, axes = maker.invars[0], [axes[d] for d in maker.params["broadcast_dimensions"]]
+    long = tuple(axis for axis, size in zip(axes, bias.aval.shape, strict=True) if size != 1)
+    if long[-1:] != (value.aval.ndim - 1,) or list(long) != sorted(long):
+        return None
+    (contracted, _), (batch, _) = chain.dot.params["dimension_numbers"]
+    lhs_end = chain.dot.invars[0].aval.ndim - len(contracted)
+    sources = (chain.permutation[axis] if chain.permutation else axis for axis in long)
+    sides = {source < lhs_end for source in sources if source >= len(batch)}
+    return _Bias(bias, long) if len(sides) == 1 else None
 
 
 def _route(chain: _Chain, options: Options) -> list[JaxprEqn] | None:
@@ -129,14 +144,14 @@ def _route(chain: _Chain, options: Options) -> list[JaxprEqn] | None:
         product = product.replace(
             out=out,
             out_sharding=jax_internals.explicit_sharding(aval),
-            terms=Terms(bias=out[-1:] if bias else None),
+            terms=Terms(bias=chain.bias and tuple(out[axis] for axis in chain.bias.axes)),
             activation=chain.activation,
         )
-        rows = (lax.squeeze(each, range(each.ndim - 1)) for each in bias)
+        rows = (lax.squeeze(x, [axis for axis, n in enumerate(x.shape) if n == 1]) for x in bias)
         (result,) = bind_product(product, options, lhs, rhs, *rows)
         return [jax_internals.with_weak_type(result, aval.dtype, aval.weak_type)]
 
-    operands = [*chain.dot.invars, *([] if chain.bias is None else [chain.bias])]
+    operands = [*chain.dot.invars, *([chain.bias.atom] if chain.bias else [])]
     try:
         return equations_of(routed, operands, [chain.result], like=chain.dot)
     except UnsupportedError:

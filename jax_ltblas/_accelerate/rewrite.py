@@ -19,7 +19,7 @@ T = TypeVar("T")
 _HOLDERS = frozenset(
     {
         *("jit", "closed_call", "call", "remat2", "shard_map"),
-        *("scan", "while", "cond", "custom_jvp_call", "custom_vjp_call"),
+        *("scan", "while", "cond", "custom_jvp_call", "custom_vjp_call", "custom_linear_solve"),
     }
 )
 
@@ -55,8 +55,8 @@ def _rewrite(program: Any, options: Options) -> Any:
 
 def _remembered(value: Any, options: Options) -> Any:
     """`_rewrite` for a parameter, which may also be several programs, or something else."""
-    if type(value) is tuple:
-        return tuple(_remembered(each, options) for each in value)
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(_remembered(each, options) for each in value)
     if not isinstance(value, Jaxpr | ClosedJaxpr):
         return value
     known = _rewritten.setdefault(value, {})
@@ -73,7 +73,7 @@ def _with_programs_rewritten(equation: JaxprEqn, options: Options) -> JaxprEqn:
         changes = {
             name: _RULES.get(name, _remembered)(value, options)
             for name, value in equation.params.items()
-            if name in _RULES or name.endswith(("jaxpr", "branches"))
+            if name in _RULES or name.endswith(("jaxpr", "jaxprs", "branches"))
         }
     if all(value == equation.params[name] for name, value in changes.items()):
         return equation

@@ -1,7 +1,9 @@
 """Element types."""
 
+import contextlib
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -33,3 +35,9 @@ def _kind(dtype: np.dtype) -> int:
 def keeps_kind(source: np.dtype, target: np.dtype) -> bool:
     """Whether a cast at most rounds, and so drops no fraction and no imaginary part."""
     return _kind(source) <= _kind(target)
+
+
+def allowing(*arrays: Any) -> contextlib.AbstractContextManager[Any]:
+    """Lets JAX trace on these types: a rule may run after the caller's `enable_x64` has ended."""
+    is_wide = any(needs_x64(array.dtype) for array in arrays)
+    return jax.enable_x64(True) if is_wide else contextlib.nullcontext()

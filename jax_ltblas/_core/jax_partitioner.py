@@ -12,7 +12,7 @@ from jax.interpreters.mlir import ir
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jax_ltblas._core import jax_internals
-from jax_ltblas._core.dtypes import needs_x64
+from jax_ltblas._core.dtypes import allowing
 
 
 class Partition(NamedTuple):
@@ -79,7 +79,6 @@ def lower_partitioned(
     each dimension. Calls with one `identity` must be partitioned alike.
     """
     count, avals_out = device_count(ctx), ctx.avals_out
-    uses_x64 = any(needs_x64(aval.dtype) for aval in (*ctx.avals_in, *avals_out))
 
     order = [*precedence, *range(len(precedence), len(values))]
 
@@ -94,7 +93,7 @@ def lower_partitioned(
         planned = partition([_tile_indices(each, count) for each in types])
 
         def on_one_device(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-            with without_mesh(), jax.enable_x64(uses_x64):
+            with without_mesh(), allowing(*arrays, *avals_out):
                 return tuple(planned.program(*from_xla(arrays)))
 
         return planned.mesh, on_one_device, tuple(planned.results), for_xla(planned.operands)

@@ -9,7 +9,7 @@ from jax_ltblas._ops.matmul.primitive import product_p
 
 
 def dots_saveable(primitive: Primitive, *avals: Any, **params: Any) -> bool:
-    """`jax.checkpoint_policies.dots_saveable`, which also saves this package's products."""
+    """`jax.checkpoint_policies.dots_saveable`, which saves this package's products too."""
     return primitive is product_p or jax.checkpoint_policies.dots_saveable(
         primitive, *avals, **params
     )

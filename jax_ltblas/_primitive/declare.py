@@ -8,6 +8,7 @@ from jax.interpreters import mlir, xla
 
 from jax_ltblas._choice.recorder import is_recording
 from jax_ltblas._core import jax_internals
+from jax_ltblas._core.dtypes import allowing
 from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._core.options import Options
 from jax_ltblas._primitive.lowering import lower
@@ -26,7 +27,9 @@ def declare_primitive(operation: Operation) -> Primitive:
 
     @primitive.def_abstract_eval
     def _(*avals: Any, options: Options, **params: Any) -> list[Any]:
-        return jax_internals.abstract_results(functools.partial(operation.plain, **params), *avals)
+        with allowing(*avals):
+            plain = functools.partial(operation.plain, **params)
+            return jax_internals.abstract_results(plain, *avals)
 
     # A cached rule would see its operands as a function's arguments, and so miss their transposes.
     # One rule serves all platforms, because JAX cannot export several uncached ones together.

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, Var
 
+from jax_ltblas._core.dtypes import allowing
+
 
 def equations_of(
     function: Callable[..., Sequence[jax.Array]],
@@ -17,7 +19,7 @@ def equations_of(
 
     `function` must close over no array, and compute each of its results.
     """
-    with like.ctx.manager:
+    with like.ctx.manager, allowing(*(atom.aval for atom in (*operands, *results))):
         # A new function, so that no two calls share a cached trace's variables.
         program = jax.make_jaxpr(lambda *x: function(*x))(*(atom.aval for atom in operands)).jaxpr
     renamed = dict(zip([*program.invars, *program.outvars], [*operands, *results], strict=True))

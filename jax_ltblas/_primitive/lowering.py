@@ -11,6 +11,7 @@ from jax.interpreters.mlir import ir
 from jax_ltblas._choice.lookup import Choice
 from jax_ltblas._choice.task import Computation
 from jax_ltblas._core import jax_internals, jax_partitioner
+from jax_ltblas._core.dtypes import allowing
 from jax_ltblas._core.errors import TuningMissError, UnsupportedError
 from jax_ltblas._primitive import neighbours
 from jax_ltblas._primitive.decider import Decider
@@ -48,11 +49,12 @@ def lower(
         return None
 
     choice = decider.settle(site.problem, choose)
-    if choice and choice.candidate.run:
-        return _lower_on_one_device(ctx, choice.candidate.run, site, values, stored)
-    if choice is None and decider.mark is not None:
-        return neighbours.lower_marked(decider.mark, lower_whole, values)
-    return lower_whole(*values)
+    with allowing(*ctx.avals_in, *ctx.avals_out):
+        if choice and choice.candidate.run:
+            return _lower_on_one_device(ctx, choice.candidate.run, site, values, stored)
+        if choice is None and decider.mark is not None:
+            return neighbours.lower_marked(decider.mark, lower_whole, values)
+        return lower_whole(*values)
 
 
 def _reason_for_xla(ctx: RuleContext, implementation: str) -> str | None:
