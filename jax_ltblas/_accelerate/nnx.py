@@ -25,8 +25,9 @@ def call_with_updates(
     # Whoever holds such an object has imported Flax.
     if (nnx := sys.modules.get("flax.nnx")) is None:
         return trace(lambda: f(*args, **kwargs))
-    while isinstance(f, functools.partial) and type(f) is functools.partial:
-        f, args, kwargs = f.func, (*f.args, *args), {**f.keywords, **kwargs}
+    while type(f) is functools.partial:
+        args, kwargs = (*f.args, *args), {**f.keywords, **kwargs}
+        f = f.func
     bridge = _Bridge(nnx)
     if inspect.ismethod(f) and bridge.is_node(owner := f.__self__):
         f, args = f.__func__, (owner, *args)
