@@ -46,6 +46,15 @@ def pytest_runtest_makereport(item):
     return report
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    if report.skipped and collector.config.getoption("require_gpu"):
+        report.outcome = "failed"
+        report.longrepr = f"--require-gpu forbids skipping a module: {report.longrepr[-1]}"
+    return report
+
+
 @pytest.fixture(autouse=True)
 def cache(tmp_path_factory, monkeypatch):
     """The path of the cache's table, which every test has to itself."""

@@ -1,0 +1,162 @@
+"""`accelerate` on Flax NNX models, whose updates must reach the caller."""
+
+import functools
+
+import flax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jax_ltblas as lt
+
+from support.jaxprs import products
+from support.numbers import assert_close, normal
+from support.ways import cpu, library_ways, running
+
+# Flax relies on private names, so a new JAX can break it until its own next release.
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+X, Y = normal((16, 8)), normal((16, 4))
+
+
+@pytest.fixture(autouse=True)
+def _full_precision():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+class Model(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.first, self.second = nnx.Linear(8, 32, rngs=rngs), nnx.Linear(32, 4, rngs=rngs)
+        self.norm, self.dropout = nnx.BatchNorm(32, rngs=rngs), nnx.Dropout(0.25, rngs=rngs)
+
+    def __call__(self, x):
+        return self.second(self.dropout(self.norm(nnx.gelu(self.first(x)))))
+
+
+def loss(model, x, y):
+    return jnp.mean((model(x) - y) ** 2)
+
+
+def step(model, x, y, *, optimizer, loss=loss):
+    value, gradients = nnx.value_and_grad(loss)(model, x, y)
+    optimizer.update(model, gradients)
+    return value
+
+
+def train(step):
+    model = Model()
+    optimizer, kernel = nnx.Optimizer(model, optax.sgd(0.1, 0.9), wrt=nnx.Param), model.first.kernel
+    losses = [step(model, X, Y, optimizer=optimizer) for _ in range(3)]
+    assert model.first.kernel is kernel
+    assert (optimizer.step[...], model.dropout.rngs.count[...]) == (3, 3)
+    state = jax.tree.leaves((losses, nnx.state((model, optimizer))))
+    return [np.asarray(x) for x in state if not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)]
+
+
+STEPS = {
+    "inside nnx.jit": lambda: nnx.jit(lt.accelerate(step)),
+    "outside nnx.jit": lambda: lt.accelerate(nnx.jit(step)),
+    "eager": lambda: lt.accelerate(step),
+    "inside grad": lambda: nnx.jit(lambda *a, **k: step(*a, **k, loss=lt.accelerate(loss))),
+}
+
+
+@library_ways
+@pytest.mark.parametrize("make_step", STEPS.values(), ids=STEPS)
+def test_an_nnx_training_step_updates_parameters_statistics_and_rng_counts(make_step, way):
+    with cpu():
+        expected = train(nnx.jit(step))
+    with running(way):
+        jax.tree.map(assert_close, train(make_step()), expected)
+
+
+@pytest.mark.parametrize("f", [lambda m: m, lambda m: m.__call__], ids=["model", "method"])
+def test_an_nnx_model_as_the_function(f):
+    ours, theirs = Model(), Model()
+    with running("replay"):
+        assert_close(lt.accelerate(f(ours))(X), theirs(X))
+    assert_close(ours.norm.mean[...], theirs.norm.mean[...])
+
+
+def test_new_attributes_shared_variables_and_returned_models():
+    @lt.accelerate
+    def f(models, counter):
+        model = models["one"]
+        assert model is models["same"]
+        model.output = nnx.Intermediate(model.first(X))
+        counter[...] += 1
+        return model, nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+
+    model, counter = Model(), nnx.Variable(jnp.zeros(()))
+    returned, made = f({"one": model, "same": model}, counter)
+    assert (returned is model, counter[...]) == (True, 1)
+    assert_close(model.output[...], model.first(X))
+    made.bias[...] += 1
+    assert made.bias[...].tolist() == [1, 1]
+
+
+def test_an_unchanged_nnx_model_may_be_closed_over():
+    model = Model()
+    model.eval()
+    assert_close(jax.jit(lt.accelerate(model))(X), model(X))
+    assert [each.epilogue_steps for each in products(model, X)] == [["bias", "gelu"], ["bias"]]
+
+
+@pytest.mark.parametrize("sows", [False, True])
+def test_a_frozen_model_of_an_outer_trace_beside_one_that_changes(sows):
+    student, teacher = Model(), nnx.Linear(8, 4, rngs=nnx.Rngs(1))
+
+    @lt.accelerate
+    def distil(student, teacher):
+        if sows:
+            student.seen = nnx.Intermediate(X.sum())
+        return loss(student, X, teacher(X))
+
+    nnx.grad(lambda student: distil(student, teacher))(student)
+    assert (student.dropout.rngs.count[...], hasattr(student, "seen")) == (1, sows)
+    assert teacher(X).shape == (16, 4)
+
+
+@pytest.mark.parametrize("change", [lambda m: m(X), lambda m: setattr(m, "new", nnx.Param(1.0))])
+def test_a_change_that_flax_forbids_raises_and_leaves_the_model_whole(change):
+    model = Model()
+    with pytest.raises(flax.errors.TraceContextError):
+        jax.jit(lambda: lt.accelerate(change)(model))()
+    assert_close(model(X), Model()(X))
+
+
+def test_the_functional_api_under_jax_grad():
+    structure, *states = nnx.split(Model(), nnx.Param, ...)
+
+    def f(params, rest):
+        model = nnx.merge(structure, params, rest, copy=True)
+        return loss(model, X, Y), nnx.state(model, nnx.BatchStat)
+
+    actual, expected = (jax.grad(g, has_aux=True)(*states) for g in (lt.accelerate(f), f))
+    jax.tree.map(assert_close, actual, expected)
+
+
+def test_layers_keep_their_order_and_a_partial_its_model():
+    class Stack(nnx.Module):
+        def __init__(self):
+            self.layers = nnx.Dict({n: nnx.Linear(8, 8, rngs=nnx.Rngs(ord(n))) for n in "za"})
+            self.scales, self.total = (
+                nnx.data({"z": jnp.ones(()), "a": jnp.zeros(())}),
+                jnp.ones(()),
+            )
+
+    def apply(stack, x):
+        for layer, scale in zip(stack.layers.values(), stack.scales.values(), strict=True):
+            x = layer(x) + scale
+        stack.total += 1
+        stack.last = nnx.Intermediate(x)
+        return x
+
+    stack = Stack()
+    for _ in range(2):
+        assert_close(lt.accelerate(functools.partial(apply, stack))(X), apply(Stack(), X))
+    assert stack.total == 3
