@@ -215,6 +215,15 @@ def test_a_named_table_is_added_to_and_seeds_the_search(world, cache, tmp_path):
     assert path.read_bytes() == before
 
 
+@pytest.fixture
+def _interruptible():
+    # A shell starts its background jobs with SIGINT ignored.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("_interruptible")
 def test_ctrl_c_keeps_what_has_finished_and_the_next_run_starts_with_the_rest(world, cache):
     started = []
 
