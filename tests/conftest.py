@@ -72,6 +72,12 @@ def x64():
 
 
 @pytest.fixture
+def full_precision():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+@pytest.fixture
 def world():
     with doubling() as world:
         yield world

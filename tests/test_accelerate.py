@@ -22,11 +22,7 @@ from support.ways import cpu, library_ways, running
 
 X, W, BIAS = normal((6, 8)), normal((8, 8)) / 3, normal((8,))
 
-
-@pytest.fixture(autouse=True)
-def _full_precision():
-    with jax.default_matmul_precision("highest"):
-        yield
+pytestmark = pytest.mark.usefixtures("full_precision")
 
 
 def assert_same(actual, expected):

@@ -18,11 +18,7 @@ from support.ways import library_ways, running
 
 X = normal((16, 8))
 
-
-@pytest.fixture(autouse=True)
-def _full_precision():
-    with jax.default_matmul_precision("highest"):
-        yield
+pytestmark = pytest.mark.usefixtures("full_precision")
 
 
 def test_linen():

@@ -20,11 +20,7 @@ nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 X, Y = normal((16, 8)), normal((16, 4))
 
-
-@pytest.fixture(autouse=True)
-def _full_precision():
-    with jax.default_matmul_precision("highest"):
-        yield
+pytestmark = pytest.mark.usefixtures("full_precision")
 
 
 class Model(nnx.Module):

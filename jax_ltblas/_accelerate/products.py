@@ -22,8 +22,7 @@ from jax_ltblas._ops.matmul.problem import Problem
 from jax_ltblas._ops.matmul.product import Activation, Terms
 from jax_ltblas._primitive.equations import equations_of
 
-_RELABELLING = (lax.transpose_p, lax.reshape_p)
-_DEQUANTISING = (lax.convert_element_type_p, lax.mul_p, lax.div_p, *_RELABELLING)
+_DEQUANTISING = (lax.convert_element_type_p, lax.mul_p, lax.div_p, lax.transpose_p, lax.reshape_p)
 
 
 class _Bias(NamedTuple):

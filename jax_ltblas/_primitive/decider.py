@@ -1,15 +1,17 @@
 """Settles how one use of a primitive runs, and tells `explain` and `tune`."""
 
-import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+from jax_ltblas._choice.data import count_bytes
 from jax_ltblas._choice.lookup import Choice, choose
 from jax_ltblas._choice.recorder import Decision, Runner, Use, current_recording
 from jax_ltblas._core.dtypes import needs_x64
 from jax_ltblas._core.errors import TuningMissError, UnsupportedError
 from jax_ltblas._core.options import Options
 from jax_ltblas._primitive.operation import Site
+
+IS_EMPTY = "it is empty, so there is nothing to compute"
 
 
 class Decider:
@@ -24,11 +26,11 @@ class Decider:
     def choose(self, site: Site, arrays: Mapping[int, Any]) -> Choice | None:
         """None if the use went to the tuner. `arrays` are abstract values, numbered as in `Use`."""
         if (task := site.make_task()) is None:
-            return Choice("it is empty, so there is nothing to compute")
+            return Choice(IS_EMPTY)
         if self.recording is None or self.mark is None:
             return choose(task, self.options)
         wide = any(needs_x64(aval.dtype) for aval in arrays.values())
-        sizes = {i: math.prod(aval.shape) * aval.dtype.itemsize for i, aval in arrays.items()}
+        sizes = {i: count_bytes([aval]) for i, aval in arrays.items()}
         self.recording.uses.append(Use(str(site.problem), task, wide, self.mark, sizes))
         return None
 

@@ -15,12 +15,13 @@ import jax
 from jax.interpreters.mlir import ir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from jax_ltblas._choice.data import count_bytes
 from jax_ltblas._choice.lookup import Outlook, foresee
 from jax_ltblas._choice.task import Computation
 from jax_ltblas._core import jax_internals, jax_partitioner
 from jax_ltblas._core.errors import TuningMissError, UnsupportedError
 from jax_ltblas._core.version import source_digest
-from jax_ltblas._primitive.decider import Decider
+from jax_ltblas._primitive.decider import IS_EMPTY, Decider
 from jax_ltblas._primitive.operation import Operation, Origin, Site
 from jax_ltblas._primitive.resharding import axis_names, carry_out, steps_between
 from jax_ltblas._primitive.share import Share
@@ -55,7 +56,7 @@ class Partitioner:
     def reason_for_xla(self, site: Site) -> str | None:
         """XLA can overlap its own operation with collectives, so that stays if no handler runs."""
         if site.make_task() is None:
-            return "it is empty, so there is nothing to compute"
+            return IS_EMPTY
         if self._decider.mark is not None or self._rule.needs_own_shapes:
             return None
         outlook = self._once(("outlook", self._description), self._common_outlook)
@@ -136,7 +137,7 @@ def _partition(
     rule, avals = whole.rule, [*whole.operands, *whole.results]
     grid, tilings = common_grid(tile_indices)
     arrays = [
-        Placed(dict(zip(factors, tiling, strict=True)), aval.size * aval.dtype.itemsize)
+        Placed(dict(zip(factors, tiling, strict=True)), count_bytes([aval]))
         for factors, tiling, aval in zip(
             itertools.chain(rule.operands, rule.results), tilings, avals, strict=True
         )
