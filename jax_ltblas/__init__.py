@@ -1,5 +1,8 @@
 """NVIDIA's math libraries inside `jax.jit`."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from jax_ltblas import tuning
 from jax_ltblas._accelerate.api import accelerate
 from jax_ltblas._arrays.quantized import Quantized
@@ -45,3 +48,13 @@ __all__ = [
     "tune",
     "tuning",
 ]
+
+if TYPE_CHECKING:
+    from jax_ltblas import nnx as nnx
+else:
+
+    def __getattr__(name: str) -> object:
+        """`nnx` is imported on first use, as Flax is optional and slow to import."""
+        if name == "nnx":
+            return importlib.import_module("jax_ltblas.nnx")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

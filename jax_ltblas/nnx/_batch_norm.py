@@ -1,0 +1,88 @@
+"""`BatchNorm`."""
+
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jax_ltblas._core.options import Implementation, resolve_options
+from jax_ltblas._ops.batch_norm.api import batch_norm, batch_norm_inference
+from jax_ltblas._ops.batch_norm.arguments import Arguments
+from jax_ltblas._ops.batch_norm.norm import Moments
+
+
+class BatchNorm(nnx.BatchNorm):
+    """`flax.nnx.BatchNorm`, with its arguments, state and promotion, and a fused ReLU and residual.
+
+    Args:
+        activation: `None` or `"relu"`.
+        implementation: `"auto"`, `"ffi"` or `"xla"`; `None` takes it from `options` at each call.
+
+    `use_fast_variance` has no effect: the variance is accurate at a large mean either way.
+    """
+
+    __module__ = "jax_ltblas.nnx"
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        activation: Literal["relu"] | None = None,
+        implementation: Implementation | None = None,
+        **flax_arguments: Any,
+    ) -> None:
+        Arguments("BatchNorm").has_relu(activation)
+        resolve_options(implementation)
+        super().__init__(num_features, **flax_arguments)
+        self.activation = activation
+        self.implementation = implementation
+
+    def __call__(
+        self,
+        x: jax.Array,
+        use_running_average: bool | None = None,
+        *,
+        mask: jax.Array | None = None,
+        residual: jax.Array | None = None,
+    ) -> jax.Array:
+        """`activation(normalised * scale + bias + residual)`. Training updates the moments."""
+        running = Moments(self.mean[...], self.var[...])
+        scale, bias = (None if each is None else each[...] for each in (self.scale, self.bias))
+        x, mean, var, scale, bias = self.promote_dtype((x, *running, scale, bias), dtype=self.dtype)
+        # As in `norm(x) + residual`. The functions would keep x's type.
+        terms = [each for each in (scale, bias) if each is not None and self.dtype is None]
+        dtype = jnp.result_type(self.dtype or x, *terms, *[residual] * (residual is not None))
+        x = x.astype(dtype)
+        shared: dict[str, Any] = {
+            "axis": self.axis,
+            "epsilon": self.epsilon,
+            "residual": residual,
+            "activation": self.activation,
+            "implementation": self.implementation,
+        }
+        if self._uses_running_average(use_running_average):
+            return batch_norm_inference(x, scale, bias, Moments(mean, var), **shared)
+        y, updated = batch_norm(
+            x,
+            scale,
+            bias,
+            running=running,
+            momentum=self.momentum,
+            mask=mask,
+            axis_name=self.axis_name,
+            axis_index_groups=self.axis_index_groups,
+            **shared,
+        )
+        for variable, new, old in zip((self.mean, self.var), updated, running, strict=True):
+            variable[...] = jax.lax.stop_gradient(new).astype(old.dtype)
+        return y
+
+    def _uses_running_average(self, argument: bool | None) -> bool:
+        chosen = self.use_running_average if argument is None else argument
+        if chosen is None:
+            raise ValueError(
+                "BatchNorm: use_running_average is None in both the constructor and the call. "
+                "Pass it to one, or call train() or eval() on the model."
+            )
+        return chosen

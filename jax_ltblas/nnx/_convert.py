@@ -1,0 +1,101 @@
+"""`convert`."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jax_ltblas._arrays.arguments import Block
+from jax_ltblas._choice.report import Report
+from jax_ltblas.nnx._request import checked_request
+from jax_ltblas.nnx._swaps import Planner, has_kernel
+
+
+@dataclasses.dataclass(frozen=True)
+class Conversion:
+    _HEADINGS: ClassVar[tuple[str, ...]] = ("action", "layer", "path, and why")
+
+    path: str
+    layer: str
+    action: str
+    reason: str
+
+    def _cells(self) -> tuple[str, ...]:
+        return self.action, self.layer, self.path
+
+
+def convert(
+    model: Any,
+    *,
+    weights: nnx.filterlib.Filter = ...,
+    quantize: DTypeLike | None = None,
+    block: Block | None = None,
+    quantize_inputs: bool = False,
+    sparsify: bool = False,
+    prune: bool = False,
+    recipe: str | None = None,
+) -> Report[Conversion]:
+    """Swaps a model's `Linear`, `LinearGeneral` and `BatchNorm` layers for ours, in place.
+
+    With no other argument, the state stays as it is. An error leaves the model unchanged.
+
+    Args:
+        weights: an NNX filter, such as `nnx.PathContains("mlp")`, for the kernels that the other
+            arguments apply to.
+        quantize: int8 or an FP8 type to store them in, for inference.
+        block: as for `lt.quantize`, on a kernel seen as `[K, N]`. The default is a scale a column.
+        quantize_inputs: also quantise those layers' inputs at each call, to multiply in 8 bits.
+        sparsify: compress them, for inference. They must be 2:4 already, unless `prune` is true.
+        prune: first keep the two largest of each four, which costs accuracy without retraining.
+        recipe: keep them dense, and train them through `lt.quantized_dot_general(recipe)`.
+
+    Returns:
+        A sequence that prints as a table, and has `.as_dicts()`. Each layer with variables has an
+        entry with `.path`, `.layer`, `.reason` and `.action`: `"swapped"`, `"quantized"`,
+        `"sparse"`, `"trainable"` or `"skipped"`.
+    """
+    request = checked_request(quantize, block, quantize_inputs, sparsify, prune, recipe)
+    layers = list(_layers(model))
+    selects = nnx.filterlib.to_predicate(weights)
+    selected = [
+        has_kernel(layer) and selects((*path, "kernel"), layer.kernel) for path, layer in layers
+    ]
+    if request.is_empty and weights is not ...:
+        raise ValueError("convert: weights goes with quantize, sparsify or recipe")
+    if not request.is_empty and not any(selected):
+        raise ValueError(
+            f"convert: weights={weights!r} selects the kernel of no Linear or LinearGeneral. To "
+            "select by name, use nnx.PathContains(name)."
+        )
+
+    planner, swaps, entries = Planner(request), [], []
+    for (path, layer), is_selected in zip(layers, selected, strict=True):
+        name = ".".join(map(str, path)) or "(the model)"
+        try:
+            swaps.append(swap := planner.plan(layer, is_selected))
+        except ValueError as error:
+            raise ValueError(f"convert: the model is unchanged, as in {name}, {error}") from error
+        entries.append(Conversion(name, type(layer).__name__, swap.action, swap.reason))
+
+    # The layers stay the same objects, so whatever else refers to them sees the change.
+    for (_, layer), swap in zip(layers, swaps, strict=True):
+        for attribute, value in (swap.attributes or {}).items():
+            setattr(layer, attribute, value)
+        if swap.new_class is not None:
+            object.__setattr__(layer, "__class__", swap.new_class)
+    skipped = sum(entry.action == "skipped" for entry in entries)
+    return Report(entries, f"Layers converted: {len(entries) - skipped}. Skipped: {skipped}.")
+
+
+def _layers(model: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    modules = [each for each in nnx.iter_graph(model) if isinstance(each[1], nnx.Module)]
+    if not modules:
+        raise TypeError(
+            f"convert: model must be or hold a flax.nnx.Module, not {type(model).__name__}. For "
+            "Linen and Equinox, use lt.accelerate."
+        )
+    for path, module in modules:
+        if any(isinstance(value, nnx.Variable) for value in vars(module).values()):
+            yield path, module

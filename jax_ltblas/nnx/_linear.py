@@ -1,0 +1,93 @@
+"""`Linear`, and what `convert` makes of Flax's `LinearGeneral`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from jax_ltblas._core.options import Implementation, options, resolve_options
+from jax_ltblas._ops.matmul.epilogue import check_activation
+from jax_ltblas._ops.matmul.plain import ACTIVATIONS
+from jax_ltblas._ops.matmul.product import Activation
+from jax_ltblas._ops.products import dot_general, linear
+from jax_ltblas.nnx._frozen import frozen_product, is_frozen
+
+
+class Linear(nnx.Linear):
+    """`flax.nnx.Linear`, with its arguments, state and promotion, and a fused activation.
+
+    Args:
+        activation: `None`, `"relu"` or `"gelu"` (the tanh form).
+        implementation: `"auto"`, `"ffi"` or `"xla"`; `None` takes it from `options` at each call.
+
+    With another `dot_general`, such as a `quantized_dot_general`, XLA adds the bias and activates.
+    """
+
+    __module__ = "jax_ltblas.nnx"
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        activation: Activation | None = None,
+        implementation: Implementation | None = None,
+        **flax_arguments: Any,
+    ) -> None:
+        check_activation("Linear", activation)
+        resolve_options(implementation)
+        flax_arguments.setdefault("dot_general", dot_general)
+        super().__init__(in_features, out_features, **flax_arguments)
+        self.activation = activation
+        self.implementation = implementation
+        self.quantizes_inputs = False
+
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        with options(implementation=self.implementation):
+            if is_frozen(self):
+                return frozen_product(self, inputs, self.activation, out_sharding)
+            if self.dot_general is dot_general and (operands := self._fusable_operands(inputs)):
+                return linear(
+                    *operands,
+                    activation=self.activation,
+                    precision=self.precision,
+                    preferred_element_type=self.preferred_element_type,
+                    out_sharding=out_sharding,
+                )
+            y = super().__call__(inputs, out_sharding)
+        return y if self.activation is None else ACTIVATIONS[self.activation](y)
+
+    def _fusable_operands(self, inputs: jax.Array) -> tuple[Any, Any, Any] | None:
+        """None unless `linear` gives Flax's type: there, a bias never widens the result."""
+        bias = None if self.bias is None else self.bias[...]
+        x, kernel, bias = self.promote_dtype((inputs, self.kernel[...], bias), dtype=self.dtype)
+        product = jnp.dtype(self.preferred_element_type or x.dtype)
+        fits = bias is None or jnp.promote_types(bias.dtype, product) == product
+        return (x, kernel, bias) if x.dtype == kernel.dtype and fits else None
+
+
+class LinearGeneral(nnx.LinearGeneral):
+    """Flax's layer on this package's products. `convert` makes it."""
+
+    implementation: Implementation | None
+    quantizes_inputs: bool
+
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        with options(implementation=self.implementation):
+            if not is_frozen(self):
+                return super().__call__(inputs, out_sharding)
+            y = frozen_product(self, self._as_rows(inputs), None, None)
+        return lax.reshape(y, (*y.shape[:-1], *self.out_features), out_sharding=out_sharding)
+
+    def _as_rows(self, inputs: jax.Array) -> jax.Array:
+        """Flax pairs the kernel's axes with these in ascending order."""
+        axes = sorted(axis + inputs.ndim if axis < 0 else axis for axis in self.axis)
+        x = jnp.moveaxis(inputs, axes, range(-len(axes), 0))
+        if x.shape[-len(axes) :] != self.in_features:
+            raise ValueError(
+                f"LinearGeneral: the axes {self.axis} of inputs {inputs.shape} must have the sizes "
+                f"{self.in_features}"
+            )
+        return lax.collapse(x, x.ndim - len(axes))
