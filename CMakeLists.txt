@@ -17,7 +17,8 @@ if(NOT JAXLIB_STATUS EQUAL 0)
   message(FATAL_ERROR "The XLA FFI headers come from jaxlib, which ${Python_EXECUTABLE} cannot import.")
 endif()
 
-foreach(kernel inverse_by_group.cu inverse_by_thread.cu numbers.cu pointers.ptx quantize.cu)
+foreach(kernel eight_bits.cu inverse_by_group.cu inverse_by_thread.cu numbers.cu pointers.ptx
+               quantize_rows.cu quantize_tiles.cu)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ffi/kernels/${kernel})
   get_filename_component(stem ${kernel} NAME_WE)
   string(TOUPPER ${stem} stem)

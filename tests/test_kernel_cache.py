@@ -5,7 +5,7 @@ import types
 import pytest
 
 import jax_ltblas as lt
-from jax_ltblas._ops.quantize.call import Call, KernelLayout
+from jax_ltblas._ops.quantize.call import HELD_ROWS, Call, KernelLayout
 from jax_ltblas._runtime import kernels
 from jax_ltblas._runtime.extension import native
 
@@ -40,6 +40,8 @@ def source(input_type="bfloat16", output_type=INT8, layouts=BLOCKS[:1]):
         (80, ("float16", INT8, LINES)),
         (89, ("float32", E5M2, LINES[1:])),
         (90, ("bfloat16", E4M3, BLOCKS)),
+        (75, ("float32", INT8, (HELD_ROWS,))),
+        (90, ("bfloat16", E4M3, (HELD_ROWS,))),
     ],
 )
 def test_the_kernels_compile(compiled, architecture, variant):

@@ -8,7 +8,7 @@ import pytest
 import jax_ltblas as lt
 
 from support.numbers import normal, wide
-from support.programs import lower_for_cuda, shaped
+from support.programs import lower_for_cuda, shaped, targets
 from support.quantized import (
     ALONG_COLUMN,
     ALONG_ROW,
@@ -75,6 +75,23 @@ def test_small_and_narrow_arrays(way, shape, block):
 
 
 @library_ways
+@pytest.mark.parametrize(
+    ("source", "dtype"), [("bfloat16", E4M3), ("float16", INT8), ("float32", E5M2)]
+)
+def test_long_rows_take_one_pass(way, source, dtype):
+    def quantize(x):
+        return lt.quantize(x, dtype, ROW)
+
+    for shape in [(3, 512), (2, 3, 2049), (5, 4100), (3, 14336), (2, 32768), (2, 32769)]:
+        x = uneven(shape, source)
+        x[..., 0, -1] = 2 * np.abs(x).max()
+        with running(way):
+            q = jax.block_until_ready(quantize(x))
+        assert_as_numpy(way, q, x, dtype, ROW)
+        assert len(targets(quantize, x)) == 1 + (shape[-1] > 32768)
+
+
+@library_ways
 @pytest.mark.parametrize("axis", [-1, -2])
 @pytest.mark.parametrize("block", [ALONG_ROW, COLUMN])
 def test_a_transposed_input_is_read_where_it_is(way, block, axis):
@@ -114,9 +131,9 @@ def test_each_element_goes_to_the_nearest_value(way, dtype):
 
 @every_way
 @every_type
-@pytest.mark.parametrize("block", [ALONG_ROW, ROW])
-def test_zeros_extremes_and_poison(way, dtype, block):
-    x = normal((8, 256))
+@pytest.mark.parametrize(("block", "length"), [(ALONG_ROW, 256), (ROW, 256), (ROW, 2560)])
+def test_zeros_extremes_and_poison(way, dtype, block, length):
+    x = normal((8, length))
     x[0], x[1], x[2] = 0, np.finfo(np.float32).max, -1e-36
     x[3, 5], x[4, 200], x[5, 255] = np.nan, np.inf, -np.inf
     with running(way):
@@ -128,7 +145,7 @@ def test_zeros_extremes_and_poison(way, dtype, block):
     is_poisoned = per_element(np.isnan(q.scale), x.shape, block)
     np.testing.assert_array_equal(np.isnan(back), is_poisoned)
     assert is_poisoned[~np.isfinite(x)].all()
-    assert is_poisoned.sum() == 3 * (block[1] or 256)
+    assert is_poisoned.sum() == 3 * (block[1] or length)
 
 
 def test_a_round_trip_inside_jit_still_rounds():
@@ -196,6 +213,18 @@ def test_differentiating_names_the_remedy(implementation, dtype):
 def test_bad_arguments(arguments, keywords, error, message):
     with pytest.raises(error, match=message):
         lt.quantize(*arguments, **keywords)
+
+
+@pytest.mark.gpu
+def test_rows_past_two_to_the_31_elements():
+    @jax.jit
+    def extremes():
+        q = lt.quantize(jnp.ones((131_100, 16384), jnp.bfloat16).at[-1, -1].set(2), INT8, ROW)
+        return q.values[0, 0], q.values[-2:, -2:]
+
+    with running("ffi"):
+        first, last = jax.device_get(extremes())
+    assert (first, last.tolist()) == (127, [[127, 127], [64, 127]])
 
 
 @pytest.mark.gpu

@@ -191,6 +191,21 @@ def test_a_step_has_three_8_bit_products_and_reads_each_array_once(recipe):
     assert not any("hs transposed" in entry.reason for entry in explained(*training(recipe)))
 
 
+@pytest.mark.parametrize(
+    ("shape", "block", "implementation"),
+    [
+        ((4, 512, 1024), ROW, "ffi"),
+        ((16, 4096), ROW, "xla"),
+        ((8192, 256), ROW, "xla"),
+        ((256, 40_000), ROW, "xla"),
+        ((2048, 1024), ALONG_ROW, "xla"),
+    ],
+)
+def test_the_default_quantises_many_long_rows_itself(shape, block, implementation):
+    (entry,) = explained(lambda x: lt.quantize(x, E4M3, block), shaped(*shape))
+    assert entry.implementation == implementation
+
+
 def test_a_layout_that_no_gradient_needs_is_dropped():
     dot = lt.quantized_dot_general("fp8_row")
     f = jax.grad(lambda x, w: jnp.sum(dot(x, w, MATRICES) ** 2))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jax_ltblas._ops.matmul.call import Algorithm, MatmulCall, MatrixLayout, call_library
-from jax_ltblas._ops.quantize.call import Call, KernelLayout, call_quantize
+from jax_ltblas._ops.quantize.call import HELD_ROWS, Call, KernelLayout, call_quantize
 
 from support.processes import assert_graphs_replay
 from support.quantized import E4M3, INT8
@@ -45,7 +45,8 @@ def multiply(call, scale_length=16):
         ({"rows": 5}, "x has 32 elements but needs 40"),
         ({"input_type": "float64"}, "the input cannot be float64"),
         ({"layouts": (LAYOUT._replace(columns=32),)}, "extent cannot be 32"),
-        ({"layouts": (LAYOUT._replace(columns=0),)}, "needs its maxima"),
+        ({"layouts": (LAYOUT._replace(columns=0, transposed=True),)}, "needs its maxima"),
+        ({"layouts": (HELD_ROWS,), "columns": 32769}, "over 32768 needs its maxima"),
         ({"layouts": (LAYOUT._replace(has_maxima=True),)}, "maxima is missing"),
     ],
 )

@@ -3,6 +3,8 @@
 #include <limits>
 #include <memory>
 
+#include "base/arithmetic.h"
+#include "base/error.h"
 #include "base/lru_cache.h"
 #include "base/per_device.h"
 #include "kernels/sources.h"
@@ -12,11 +14,12 @@
 namespace ltblas {
 namespace {
 
-constexpr unsigned kThreads = 256;
+constexpr unsigned kTileThreads = 256, kWarp = 32;
 
 struct Kernels {
-  explicit Kernels(const KernelModule& module)
-      : find_maxima(module.Find("ltblas_find_maxima")), quantize(module.Find("ltblas_quantize")) {}
+  Kernels(const KernelModule& module, bool holds_rows)
+      : find_maxima(holds_rows ? nullptr : module.Find("ltblas_find_maxima")),
+        quantize(module.Find(holds_rows ? "ltblas_quantize_rows" : "ltblas_quantize")) {}
 
   const driver::CUfunction find_maxima, quantize;
 };
@@ -24,27 +27,41 @@ struct Kernels {
 // Modules are never unloaded, so forgetting one would free nothing.
 std::shared_ptr<Kernels> KernelsFor(int device, const QuantizeVariant& variant) {
   return PerDevice<LruCache<QuantizeVariant, Kernels>>(device, std::numeric_limits<size_t>::max())
-      .GetOrMake(variant,
-                 [&] { return std::make_shared<Kernels>(KernelModule(QuantizeSource(variant))); });
+      .GetOrMake(variant, [&] {
+        return std::make_shared<Kernels>(KernelModule(QuantizeSource(variant)),
+                                         variant.HoldsRows());
+      });
 }
 
 template <typename... Arrays>
-void Launch(driver::CUfunction kernel, const QuantizeProblem& problem, driver::CUstream stream,
-            const void* x, Arrays*... arrays) {
-  LaunchKernel(kernel, {static_cast<unsigned>(problem.tiles()), kThreads}, stream, x,
+void LaunchOnTiles(driver::CUfunction kernel, const QuantizeProblem& problem,
+                   driver::CUstream stream, const void* x, Arrays*... arrays) {
+  LaunchKernel(kernel, {static_cast<unsigned>(problem.tiles()), kTileThreads}, stream, x,
                static_cast<int32_t>(problem.rows), static_cast<int32_t>(problem.columns),
                arrays...);
+  ++statistics.launches;
+}
+
+void LaunchOnRows(driver::CUfunction kernel, const QuantizeProblem& problem,
+                  driver::CUstream stream, const QuantizeBuffers& buffers) {
+  const auto rows = static_cast<unsigned>(problem.Scales(problem.variant.first));
+  const auto warps =
+      static_cast<unsigned>(CeilingOf(problem.columns, kWarp * kRowElementsPerThread));
+  LaunchKernel(kernel, {rows, warps * kWarp}, stream, buffers.x,
+               static_cast<int32_t>(problem.columns), buffers.values[0], buffers.scales[0]);
   ++statistics.launches;
 }
 
 }  // namespace
 
 std::string QuantizeSource(const QuantizeVariant& variant) {
-  return variant.Definitions() + kQuantizeSource;
+  return variant.Definitions() + kEightBitsSource +
+         (variant.HoldsRows() ? kQuantizeRowsSource : kQuantizeTilesSource);
 }
 
 void LaunchFindMaxima(int device, const QuantizeProblem& problem, const void* x,
                       void* const (&maxima)[2], driver::CUstream stream) {
+  Require(!problem.variant.HoldsRows(), "its layout has no maxima");
   // A first call may come during graph capture.
   const driver::RelaxedCapture relaxed;
   const auto kernels = KernelsFor(device, problem.variant);
@@ -53,15 +70,17 @@ void LaunchFindMaxima(int device, const QuantizeProblem& problem, const void* x,
     const size_t bytes = problem.Scales(problem.variant.layout(i)) * sizeof(float);
     driver::Call(driver::Get().cuMemsetD8Async, driver::Address(maxima[i]), 0, bytes, stream);
   }
-  Launch(kernels->find_maxima, problem, stream, x, maxima[0], maxima[1]);
+  LaunchOnTiles(kernels->find_maxima, problem, stream, x, maxima[0], maxima[1]);
 }
 
 void LaunchQuantize(int device, const QuantizeProblem& problem, const QuantizeBuffers& buffers,
                     driver::CUstream stream) {
   const driver::RelaxedCapture relaxed;
+  const driver::CUfunction kernel = KernelsFor(device, problem.variant)->quantize;
+  if (problem.variant.HoldsRows()) return LaunchOnRows(kernel, problem, stream, buffers);
   const auto& [x, maxima, values, scales] = buffers;
-  Launch(KernelsFor(device, problem.variant)->quantize, problem, stream, x, maxima[0], maxima[1],
-         values[0], values[1], scales[0], scales[1]);
+  LaunchOnTiles(kernel, problem, stream, x, maxima[0], maxima[1], values[0], values[1], scales[0],
+                scales[1]);
 }
 
 }  // namespace ltblas

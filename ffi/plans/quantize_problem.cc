@@ -26,6 +26,10 @@ std::string Initialiser(const QuantizeLayout& layout) {
 
 }  // namespace
 
+bool QuantizeVariant::HoldsRows() const {
+  return !second && first == QuantizeLayout{1, kWholeAxis, false, true, false};
+}
+
 std::string QuantizeVariant::Definitions() const {
   return Concat("#define INPUT ", TraitsOf(input_type).name, "\n#define OUTPUT ",
                 TraitsOf(output_type).name, "\n#define LAYOUTS ", Initialiser(first),
@@ -37,9 +41,14 @@ void QuantizeProblem::Validate() const {
   const ElementType in = variant.input_type;
   Require(in == kF16 || in == kBF16 || in == kF32, "the input cannot be ", TraitsOf(in).name);
   Require(TraitsOf(variant.output_type).bytes == 1, "the output must have 8 bits");
-  for (int i = 0; i < variant.layout_count(); ++i) ValidateLayout(variant.layout(i));
   Require(batch > 0 && rows > 0 && columns > 0, "the input is empty");
   Require(rows <= kMaxLength && columns <= kMaxLength, "a dimension is beyond 32 bits");
+  if (variant.HoldsRows()) {
+    Require(columns <= kLongestHeldRow, "a row of over ", kLongestHeldRow, " needs its maxima");
+    Narrow<int32_t>(Scales(variant.first), "the number of rows");
+    return;
+  }
+  for (int i = 0; i < variant.layout_count(); ++i) ValidateLayout(variant.layout(i));
   Narrow<int32_t>(tiles(), "the number of tiles");
 }
 

@@ -10,8 +10,10 @@
 namespace ltblas {
 
 inline constexpr int64_t kWholeAxis = 0, kQuantizeTile = 128;
+// What a thread of kernels/quantize_rows.cu holds, and what its largest block does.
+inline constexpr int64_t kRowElementsPerThread = 64, kLongestHeldRow = 512 * kRowElementsPerThread;
 
-// One quantised copy of the input. kernels/quantize.cu has the same fields, in this order.
+// One quantised copy of the input. kernels/quantize_tiles.cu has these fields, in this order.
 struct QuantizeLayout {
   // How many share a scale: 1, kQuantizeTile or kWholeAxis.
   int64_t rows;
@@ -33,6 +35,8 @@ struct QuantizeVariant {
 
   int layout_count() const { return second ? 2 : 1; }
   const QuantizeLayout& layout(int index) const { return index == 0 ? first : *second; }
+  // Whether the kernel holds whole rows, and so finds their maxima itself.
+  bool HoldsRows() const;
   // The macros that go before the kernels' source.
   std::string Definitions() const;
   auto operator<=>(const QuantizeVariant&) const = default;

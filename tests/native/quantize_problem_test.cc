@@ -30,5 +30,15 @@ int main() {
   Check(Refused("empty", [](auto& p) { p.rows = 0; }));
   Check(Refused("32 bits", [](auto& p) { p.columns = (int64_t{1} << 31) - 1; }));
   Check(Refused("tiles", [](auto& p) { p.batch = int64_t{1} << 30; }));
+
+  QuantizeProblem rows = Odd();
+  rows.variant.first = {1, kWholeAxis, false, true, false};
+  Check(Throws("needs its maxima", [&] { rows.Validate(); }));
+  rows.variant.second.reset();
+  rows.columns = kLongestHeldRow;
+  rows.Validate();
+  Check(rows.variant.HoldsRows());
+  ++rows.columns;
+  Check(Throws("a row of over 32768", [&] { rows.Validate(); }));
   Summarise();
 }

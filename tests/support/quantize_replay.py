@@ -6,6 +6,8 @@ This checks the layout logic without a GPU. It says nothing about the kernels.
 import jax.numpy as jnp
 from jax import lax
 
+from jax_ltblas._ops.quantize.call import HELD_ROWS
+
 from support.quantized import LIMITS
 
 
@@ -42,7 +44,7 @@ def replay_quantize(listed, target, call, operands, types):
     assert (x.shape, x.dtype.name) == ((call.batch, call.rows, call.columns), call.input_type)
     x, results = x.astype("float32"), []
     for layout in call.layouts:
-        assert layout.has_maxima or 0 not in layout[:2]
+        assert layout.has_maxima or 0 not in layout[:2] or call.layouts == (HELD_ROWS,)
         if target == "ltblas_find_maxima":
             results.append(_flipped(_maxima(call, layout, x), layout.scale_transposed))
         elif layout.has_maxima:

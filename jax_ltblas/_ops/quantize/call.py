@@ -22,6 +22,10 @@ class KernelLayout(NamedTuple):
     has_maxima: bool
 
 
+# Alone, this layout has a kernel that holds whole rows, so needs no first pass.
+HELD_ROWS = KernelLayout(1, WHOLE, False, True, False)
+
+
 class Call(NamedTuple):
     """On a batch of row-major matrices."""
 

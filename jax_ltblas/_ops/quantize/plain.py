@@ -1,4 +1,4 @@
-"""Quantising in plain JAX. ffi/kernels/quantize.cu takes the same steps."""
+"""Quantising in plain JAX. The kernels in ffi/kernels take the same steps."""
 
 import jax
 import jax.numpy as jnp

@@ -8,10 +8,12 @@ import numpy as np
 
 from jax_ltblas._arrays.blocks import Extents, Shape, block_count, block_counts, grain
 from jax_ltblas._core.errors import UnsupportedError
-from jax_ltblas._ops.quantize.call import TILE, WHOLE, Call, KernelLayout
+from jax_ltblas._ops.quantize.call import HELD_ROWS, TILE, WHOLE, Call, KernelLayout
 from jax_ltblas._ops.quantize.quantization import Quantization
 
 _MAX_LENGTH = 2**31 - 1 - TILE
+# A shorter row leaves a warp too little to load. A longer one does not fit a block's registers.
+_HELD_ROW_LENGTHS = range(512, 32768 + 1)
 
 
 class Copy(NamedTuple):
@@ -68,11 +70,16 @@ class Problem:
             f"{self.dtype}, in blocks of {blocks}"
         )
 
+    @property
+    def holds_rows(self) -> bool:
+        by_row = Copy(1, "all", transposed=False, is_measured=False)
+        return self.copies == (by_row,) and self.shape[2] in _HELD_ROW_LENGTHS
+
     def as_call(self) -> Call:
         """Raises UnsupportedError if the kernels cannot run it."""
         if max(*self.shape, math.prod(block_counts(self.shape, (1, TILE, TILE)))) > _MAX_LENGTH:
             raise UnsupportedError("our kernel's dimensions are limited to 32 bits")
-        layouts = tuple(map(self._layout, self.copies))
+        layouts = (HELD_ROWS,) if self.holds_rows else tuple(map(self._layout, self.copies))
         return Call(self.input_dtype.name, self.dtype.name, *self.shape, layouts)
 
     def _layout(self, copy: Copy) -> KernelLayout:

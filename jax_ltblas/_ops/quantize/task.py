@@ -37,7 +37,12 @@ class QuantizeTask:
         if verdict := rule_for_old_card(gpu):
             return verdict
         shape, copies = self._problem.shape, self._problem.copies
-        if math.prod(shape) < _FEWEST_ELEMENTS or min(shape[1:]) < TILE:
+        is_large = math.prod(shape) >= _FEWEST_ELEMENTS
+        if is_large and self._problem.holds_rows:
+            return Rule(
+                True, "XLA reads or computes the input twice: for the maxima, then to round"
+            )
+        if not is_large or min(shape[1:]) < TILE:
             return Rule(False, "it is too small or narrow to fill the card with our kernel's tiles")
         if len(copies) > 1:
             return Rule(True, "XLA reads the input again for each layout")

@@ -1,9 +1,7 @@
 // Quantises a batch of row-major matrices to 8 bits, in one or two layouts from one read.
 // A block of threads takes a tile of 128x128 elements, and a thread holds 8x8 of them.
 //
-// The host defines INPUT and OUTPUT as a Type, and LAYOUTS as the initialisers of kLayouts.
-
-enum Type { float16, bfloat16, float32, int8, float8_e4m3fn, float8_e5m2 };
+// The host puts eight_bits.cu first, and defines LAYOUTS as the initialisers of kLayouts.
 
 struct Layout {
   // How many share a scale: 1, kTile or kWhole.
@@ -13,12 +11,10 @@ struct Layout {
   bool has_maxima;
 };
 
-constexpr int kWhole = 0, kTile = 128, kPatch = 8, kPatches = kTile / kPatch;
+constexpr int kWhole = 0, kTile = 128, kPatches = kTile / kPatch;
 constexpr int kThreads = kPatches * kPatches, kWarps = kThreads / 32;
-constexpr int kInputBytes = INPUT == float32 ? 4 : 2, kWords = kPatch * kInputBytes / 4;
 // As many as the registers allow, so that some block is always loading.
 constexpr int kBlocksPerMultiprocessor = INPUT == float32 ? 2 : 3;
-constexpr unsigned kAllLanes = ~0u, kMagnitudeBits = 0x7fffffff, kInfinityBits = 0x7f800000;
 
 __device__ constexpr Layout kLayouts[] = {LAYOUTS};
 constexpr int kLayoutCount = sizeof kLayouts / sizeof(Layout);
@@ -47,8 +43,8 @@ __device__ int PatchRow() { return threadIdx.x / kPatches; }
 __device__ int PatchColumn() { return threadIdx.x % kPatches; }
 
 // Elements beyond the matrix are zero.
-struct Patch {
-  __device__ Patch(const char* x, const Tile& tile) {
+struct TilePatch : Patch {
+  __device__ TilePatch(const char* x, const Tile& tile) {
     const int row = tile.row + PatchRow() * kPatch, column = tile.column + PatchColumn() * kPatch;
     const bool in_vectors = tile.columns % kPatch == 0 && (unsigned long long)x % 16 == 0;
     const long long stride = (long long)tile.columns * kInputBytes;
@@ -65,44 +61,6 @@ struct Patch {
       }
     }
   }
-
-  // Volatile, or the compiler would keep every element in a register of its own.
-  __device__ float At(int i, int j) const {
-    if (INPUT == float32) return __uint_as_float(words[i][j % kWords]);
-    const unsigned word = words[i][j / 2];
-    float value;
-    if (INPUT == float16) {
-      asm volatile("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)(word >> j % 2 * 16)));
-    } else {
-      asm volatile("prmt.b32 %0, %1, 0, %2;"
-                   : "=f"(value)
-                   : "r"(word), "r"(j % 2 ? 0x3244 : 0x1044));
-    }
-    return value;
-  }
-
-  static __device__ void LoadVectors(unsigned (&row)[kWords], const char* x, bool is_inside) {
-#pragma unroll
-    for (int w = 0; w < kWords; w += 4) {
-      const uint4 vector = is_inside ? __ldg((const uint4*)x + w / 4) : uint4{};
-      row[w] = vector.x, row[w + 1] = vector.y, row[w + 2] = vector.z, row[w + 3] = vector.w;
-    }
-  }
-
-  static __device__ void LoadElements(unsigned (&row)[kWords], const char* x, int count) {
-#pragma unroll
-    for (int w = 0; w < kWords; ++w) {
-      if (INPUT == float32) {
-        row[w] = w < count ? __ldg((const unsigned*)x + w) : 0;
-      } else {
-        const unsigned low = 2 * w < count ? __ldg((const unsigned short*)x + 2 * w) : 0;
-        const unsigned high = 2 * w + 1 < count ? __ldg((const unsigned short*)x + 2 * w + 1) : 0;
-        row[w] = low | high << 16;
-      }
-    }
-  }
-
-  unsigned words[kPatch][kWords];
 };
 
 // The largest magnitudes in a tile. As integers, they order NaN above infinity.
@@ -146,14 +104,6 @@ struct Maxima {
     return largest;
   }
 
-  static __device__ unsigned AcrossLanes(unsigned value, int first_step, int end) {
-#pragma unroll
-    for (int step = first_step; step < end; step *= 2) {
-      value = max(value, __shfl_xor_sync(kAllLanes, value, step));
-    }
-    return value;
-  }
-
   unsigned rows[kTile], columns[kWarps][kTile], warps[kWarps];
 };
 
@@ -177,42 +127,6 @@ struct Slot {
   // Several lines, and several tiles, can share a scale.
   bool is_inside, is_first_in_tile, is_first;
 };
-
-__device__ float ScaleFor(unsigned maximum) {
-  constexpr double kLargest = OUTPUT == int8 ? 127 : OUTPUT == float8_e4m3fn ? 448 : 57344;
-  constexpr float kInverse = 1 / kLargest, kSmallestNormal = 0x1p-126f;
-  if (maximum >= kInfinityBits) return __uint_as_float(kMagnitudeBits);
-  return maximum == 0 ? 1.0f : fmaxf(__uint_as_float(maximum) * kInverse, kSmallestNormal);
-}
-
-// Rounds to nearest and saturates. The first is the low byte.
-__device__ unsigned Narrow(float first, float second) {
-  if (OUTPUT == int8) {
-    const auto byte = [](float x) { return max(min(__float2int_rn(x), 127), -127) & 0xff; };
-    return byte(first) | byte(second) << 8;
-  }
-  unsigned short pair = 0;
-  if constexpr (OUTPUT == float8_e4m3fn) {
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
-  } else if constexpr (OUTPUT == float8_e5m2) {
-    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
-  }
-  return pair;
-}
-
-// Writes 8 bytes of a row-major matrix, less any that lie beyond it.
-__device__ void Store(uint2 bytes, char* matrix, int rows, int columns, int row, int column) {
-  if (row >= rows || column >= columns) return;
-  char* place = matrix + (long long)row * columns + column;
-  if (columns % kPatch == 0 && (unsigned long long)matrix % kPatch == 0) {
-    *(uint2*)place = bytes;
-    return;
-  }
-#pragma unroll
-  for (int j = 0; j < kPatch; ++j) {
-    if (column + j < columns) place[j] = (j < 4 ? bytes.x : bytes.y) >> j % 4 * 8;
-  }
-}
 
 template <int kIndex>
 __device__ void WriteScales(const Tile& tile, const Maxima& found, const unsigned* maxima,
@@ -284,7 +198,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
                        unsigned* second_maxima) {
   __shared__ Maxima found;
   const Tile tile(blockIdx.x, rows, columns);
-  found.Find(Patch(x, tile));
+  found.Find(TilePatch(x, tile));
   RaiseMaxima<0>(tile, found, first_maxima);
   if constexpr (kLayoutCount == 2) RaiseMaxima<kLayoutCount - 1>(tile, found, second_maxima);
 }
@@ -298,7 +212,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   __shared__ float inverses[kLayoutCount][kTile];
   // Backwards, since the end of x is what was touched last, and so is still in L2.
   const Tile tile(gridDim.x - 1 - blockIdx.x, rows, columns);
-  const Patch patch(x, tile);
+  const TilePatch patch(x, tile);
   if constexpr (!kLayouts[0].has_maxima || !kLayouts[kLast].has_maxima) found.Find(patch);
   WriteScales<0>(tile, found, first_maxima, first_scales, inverses[0]);
   if constexpr (kLast)
