@@ -280,3 +280,17 @@ def test_ffi_exports_concrete_shapes(place):
         )(*arguments)
         results = export.deserialize(exported.serialize()).call(*arguments)
         assert_all_close(results, expected.gradients(dy))
+
+
+def test_a_residual_chain_is_not_computed_again_for_each_block():
+    def blocks(x, first, second):
+        for branch in (first, second):
+            x, _ = lt.batch_norm(branch, None, None, residual=x, activation="relu")
+        return x.sum()
+
+    def barriers(f):
+        program = lower_for_cuda(f, *[shaped(4, 64)] * 3, implementation="auto")
+        return program.text.count("optimization_barrier")
+
+    assert barriers(blocks) == 0
+    assert barriers(jax.grad(blocks)) > 0

@@ -56,6 +56,10 @@ def plain_forward(
     """y, the mean, the variance, the inverse deviation, and any reserve space with its flag."""
     mean, variance = batch_moments(x, None, norm.axes)
     (y,) = plain_inference(x, scale, bias, mean, variance, *residual, norm=norm)
+    if residual and norm.is_differentiated:
+        # The backward pass reads y, so it is in memory. Yet XLA would compute it again, from all of
+        # its operands, for each later block that has it as a residual.
+        y = lax.optimization_barrier(y)
     return [y, mean, variance, inverse_deviation(variance, norm), *blank_reserve(x, norm, x.shape)]
 
 

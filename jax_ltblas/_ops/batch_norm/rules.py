@@ -13,8 +13,9 @@ _SLOW_BLOCK_VALUES = 16_384
 _HANDICAP = 4
 # On a short, wide and small array, launches weigh enough to decide.
 _SHORT_ROWS, _WIDE_CHANNELS, _SMALL_BYTES = 8192, 256, 12 * 2**20
-# cuDNN is at its fastest on these. On smaller and larger arrays, XLA matches it.
-_NARROW_CHANNELS, _NARROW_BYTES = (64, 128), range(32 * 2**20, 256 * 2**20)
+# cuDNN is at its fastest on these. On smaller arrays, XLA matches it. On larger ones, it gains less
+# than a model loses by not fusing the neighbours.
+_NARROW_CHANNELS, _NARROW_BYTES = (64, 128), range(32 * 2**20, 128 * 2**20)
 
 
 def judge(strategy: Strategy) -> Rule:
