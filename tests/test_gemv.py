@@ -12,7 +12,7 @@ import jax_ltblas as lt
 from support.collectives import collectives
 from support.meshes import every_axis_type, every_place, make_mesh, on_handlers, put
 from support.numbers import assert_all_close, assert_close, normal, small_integers, wide
-from support.programs import targets
+from support.programs import shaped, targets
 from support.ways import cpu, every_way, library_ways, running
 
 
@@ -145,6 +145,30 @@ def test_ffi_calls_gemv_wherever_the_product_is_one():
     assert targets(jax.grad(lambda x, a: lt.gemv(a, x).sum()), x, a) == ["ltblas_gemv"]
     assert targets(jax.vmap(lt.gemv, (None, 0)), a, a) == ["ltblas_matmul"]
     assert targets(lt.matmul, a, x) == ["ltblas_matmul"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "trans", "target"),
+    [
+        ((1500, 3000), "float32", False, "ltblas_matmul"),
+        ((1500, 3000), "float32", True, "ltblas_gemv"),
+        ((1500, 3000), "bfloat16", False, "ltblas_gemv"),
+        ((2, 1500, 3000), "float32", False, "ltblas_gemv"),
+        ((1000, 3000), "float32", False, "ltblas_gemv"),
+    ],
+)
+def test_ffi_sums_the_rows_of_a_large_f32_matrix_on_cublaslt(shape, dtype, trans, target):
+    a, x = shaped(*shape, dtype=dtype), shaped(*shape[:-2], shape[-1 - trans], dtype=dtype)
+    assert targets(functools.partial(lt.gemv, trans=trans), a, x) == [target]
+
+
+@library_ways
+@pytest.mark.parametrize("shape", [(2048, 2048), (1501, 3001)])
+def test_a_large_f32_matrix_keeps_full_precision(way, shape):
+    a, x, y = normal(shape), normal(shape[1:]), normal(shape[:1], seed=1)
+    with running(way):
+        result = jax.jit(lambda a, x, y, beta: lt.gemv(a, x, y, alpha=2, beta=beta))(a, x, y, 3.0)
+        assert_close(result, reference(*map(wide, (a, x, y)), 2, 3))
 
 
 @pytest.mark.parametrize(

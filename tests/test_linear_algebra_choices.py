@@ -49,7 +49,7 @@ def test_what_inverts(shape, default, insisting):
 
 def test_the_default_leaves_gemv_and_geam_to_xla():
     def f(a, x):
-        return lt.gemv(lt.geam(a, lt.matrix_transpose(a), beta=2), x)
+        return lt.gemv(lt.geam(a, lt.matrix_transpose(a), beta=2), x, trans=True)
 
     arguments = f32(8192, 8192), f32(8192)
     assert targets(f, *arguments, implementation="auto") == []

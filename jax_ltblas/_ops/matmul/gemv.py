@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jax_ltblas._core.dtypes import F32
 from jax_ltblas._ops.matmul.call import MatmulCall, MatrixLayout
 from jax_ltblas._ops.matmul.candidates import MAX_EXTENT, fusions, tightest
 from jax_ltblas._ops.matmul.problem import Problem
@@ -14,6 +15,7 @@ from jax_ltblas._runtime.extension import scale_attributes, workspace_result
 
 # For the partial sums of a long K.
 _WORKSPACE_BYTES = 4 * 2**20
+_LARGE_ELEMENTS = 2**22
 
 
 class GemvCall(NamedTuple):
@@ -40,6 +42,16 @@ def strategy_for(problem: Problem) -> Strategy | None:
     strategy = next(each for each in fusions(tight) if each.fusion <= Fusion.SCALES)
     call = strategy.call
     return strategy if max(x.leading for x in (call.a, call.b, call.d)) <= MAX_EXTENT else None
+
+
+def is_preferred(problem: Problem) -> bool:
+    """On an H100, cuBLASLt is the faster at summing the rows of one large f32 matrix."""
+    product, (m, n, k) = problem.product, problem.mnk
+    if not product.prefers_gemv or not isinstance(m * n * k, int):
+        return product.prefers_gemv
+    matrix = product.lhs if product.lhs_free else product.rhs
+    sums_rows = not product.batch and len(matrix) == 2 and matrix[1:] == product.contracted
+    return not (product.dtype == F32 and sums_rows and m * n * k >= _LARGE_ELEMENTS)
 
 
 def launch(

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax_ltblas._choice.cards import rule_for_old_card
 from jax_ltblas._choice.task import Candidate, Found, Rule, StaleError, XlaRole
-from jax_ltblas._ops.matmul import ways
+from jax_ltblas._ops.matmul import gemv, ways
 from jax_ltblas._ops.matmul.candidates import strategies_for
 from jax_ltblas._ops.matmul.contest import ProductContest
 from jax_ltblas._ops.matmul.key import problem_key
@@ -43,9 +43,7 @@ class ProductTask:
         return ways.restore(self._problem, self._addend_must_survive, gpu, implementation, settings)
 
     def find(self, gpu: Any | None, like: Settings | None, *, timed: bool, insist: bool) -> Found:
-        wants_gemv = like == GEMV or (
-            like is None and insist and self._problem.product.prefers_gemv
-        )
+        wants_gemv = like == GEMV or (like is None and insist and gemv.is_preferred(self._problem))
         if wants_gemv and (candidate := ways.on_gemv(self._problem, gpu)):
             return Found(candidate, None)
         # The rule's verdict holds for the first strategy only.
