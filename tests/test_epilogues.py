@@ -126,3 +126,16 @@ def test_checkify_sees_a_nan_that_a_product_makes():
         jnp.zeros(2), jnp.full(2, np.inf)
     )
     assert "nan generated" in error.get()
+
+
+@every_way
+def test_scaled_bf16_with_a_transposed_matrix_against_a_stack(way):
+    a, b = normal((16, 8), "bfloat16"), normal((3, 16, 8), "bfloat16")
+
+    def f(a, b):
+        return lt.gemm(a, b, alpha=2, trans_a=True)
+
+    with running(way):
+        assert_close(jax.jit(f)(a, b), 2 * wide(a).T @ wide(b))
+        gradient = jax.jit(jax.grad(lambda b: f(a, b).sum()))(b)
+        assert_close(gradient, np.broadcast_to(2 * wide(a).sum(1, keepdims=True), b.shape))

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jax_ltblas._core.dtypes import F32, I8, I32, scale_dtype
+from jax_ltblas._core.dtypes import BF16, F32, I8, I32, scale_dtype
 from jax_ltblas._ops.matmul.product import Activation, Labels, Product, positions
 
 _INT8_INSTRUCTION_DEPTH = 32
@@ -35,7 +35,20 @@ ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
 def plain_product(
     lhs: jax.Array, rhs: jax.Array, *terms: jax.Array, product: Product
 ) -> list[jax.Array]:
-    return apply_epilogue(_contract(lhs, rhs, product.without_epilogue()), *terms, product=product)
+    bare = product.without_epilogue()
+    is_widened = lhs.dtype == rhs.dtype == product.dtype == BF16 and bare.dtype == F32
+    sums = (bf16_sums_in_f32 if is_widened else _contract)(lhs, rhs, bare)
+    return apply_epilogue(sums, *terms, product=product)
+
+
+@functools.partial(jax.jit, static_argnums=2, inline=True)
+def bf16_sums_in_f32(lhs: jax.Array, rhs: jax.Array, product: Product) -> jax.Array:
+    """Of operands that bf16 holds. On a CPU, XLA lacks some layouts from bf16 to f32."""
+
+    def through(dtype: np.dtype) -> Callable[..., jax.Array]:
+        return lambda a, b: _contract(a.astype(dtype), b.astype(dtype), product)
+
+    return lax.platform_dependent(lhs, rhs, cpu=through(F32), default=through(BF16))
 
 
 def _risks_faulty_int8_kernel(lhs: jax.Array, rhs: jax.Array, product: Product) -> bool:

@@ -1,16 +1,12 @@
 """A product of two quantised operands in plain JAX."""
 
-import functools
-from collections.abc import Callable
-
 import jax
-import numpy as np
 from jax import lax
 
 from jax_ltblas._arrays import blocks
 from jax_ltblas._arrays.blocks import Blocked, Extents
 from jax_ltblas._core.dtypes import BF16, F32
-from jax_ltblas._ops.matmul.plain import apply_epilogue, plain_product
+from jax_ltblas._ops.matmul.plain import apply_epilogue, bf16_sums_in_f32, plain_product
 from jax_ltblas._ops.matmul.product import Labels, Product, Terms, among, positions
 
 BothExtents = tuple[Extents, Extents]
@@ -35,17 +31,6 @@ def rescaled(sums: jax.Array, operand: Blocked, labels: Labels, product: Product
     return sums * lax.broadcast_in_dim(scale, sums.shape, positions(wanted, product.out))
 
 
-@functools.partial(jax.jit, static_argnums=2, inline=True)
-def _sums_of_values(lhs: jax.Array, rhs: jax.Array, product: Product) -> jax.Array:
-    def through(dtype: np.dtype) -> Callable[..., jax.Array]:
-        return lambda *values: plain_product(*(x.astype(dtype) for x in values), product=product)[0]
-
-    # bf16 holds any 8-bit value. XLA's own FP8 kernels keep a whole sum in the tensor cores' short
-    # accumulator, and so does the library call that it makes at the default precision.
-    # On a CPU, it has no kernel from bf16 to f32 for some layouts.
-    return lax.platform_dependent(lhs, rhs, cpu=through(F32), default=through(BF16))
-
-
 def plain_scaled_product(
     *operands: jax.Array, product: Product, extents: BothExtents
 ) -> list[jax.Array]:
@@ -57,7 +42,9 @@ def plain_scaled_product(
         dtype = BF16 if product.dtype == BF16 and product.precision == DEFAULT else F32
         dense = (x.dequantized().astype(dtype) for x in (lhs, rhs))
         return plain_product(*dense, *operands[4:], product=product)
-    sums = _sums_of_values(*operands[:2], bare(product).replace(precision=HIGHEST))
+    # bf16 holds any 8-bit value. XLA's own FP8 kernels keep a whole sum in the tensor cores' short
+    # accumulator, and so does the library call that it makes at the default precision.
+    sums = bf16_sums_in_f32(*operands[:2], bare(product).replace(precision=HIGHEST))
     for operand, labels in pairs:
         sums = rescaled(sums, operand, labels, product)
     return apply_epilogue(sums, *operands[4:], product=product)
