@@ -3,6 +3,7 @@
 import argparse
 import functools
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from checkpoint import Checkpoint
 from gpt2_formats import FORMATS, in_format
 from gpt2_model import GPT2, Cache, load
 from inputs import InputError, exit_on_bad_input, read_text, reading
-from tokenizers import CompiledTokenizer, Tokenizer
+from tokenizers import Tokenizer
 
 import jax_ltblas as lt
 
@@ -45,15 +46,15 @@ def perplexity(model: GPT2, tokens: jax.Array) -> jax.Array:
     return jnp.exp(-predictions[jnp.arange(len(predictions)), tokens[1:]].mean())
 
 
-def load_tokenizer(checkpoint: Checkpoint) -> CompiledTokenizer:
+def load_tokenizer(checkpoint: Checkpoint) -> Any:
     path = checkpoint.file("tokenizer.json")
     with reading(path):
-        return Tokenizer.from_file(path).compile()
+        tokenizer = Tokenizer.from_file(str(path))
+        # From version 1, only a compiled one encodes.
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
-def encode(
-    tokenizer: CompiledTokenizer, model: GPT2, text: str, name: str, least: int
-) -> list[int]:
+def encode(tokenizer: Any, model: GPT2, text: str, name: str, least: int) -> list[int]:
     if not text.strip():
         raise InputError(f"{name} is empty")
     # Python keeps an argument's undecodable bytes as surrogates.
