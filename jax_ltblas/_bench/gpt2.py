@@ -102,5 +102,5 @@ def gpt2_row(size: Size) -> Row:
     )
 
 
-def model_rows() -> list[Row]:
+def gpt2_rows() -> list[Row]:
     return [gpt2_row(Size(vocabulary)) for vocabulary in (50257, 50304)]

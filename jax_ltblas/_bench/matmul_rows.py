@@ -114,7 +114,7 @@ def linear_row(kind_name: str, m: int, n: int, k: int, activation: Activation) -
     )
 
 
-def standard_rows() -> list[Row]:
+def product_rows() -> list[Row]:
     cube, llama = Shape(4096, 4096, 4096), Shape(8192, 14336, 4096)
     return [
         product_row("bf16", Shape(4096, 50257, 768)),

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 
 from jax_ltblas._bench import ceilings
 from jax_ltblas._bench.pytorch import as_jax, pytorch_contender
@@ -47,18 +48,18 @@ class Measurement:
 
 def measure(row: Row, torch: Any | None) -> Measurement:
     with jax.enable_x64(needs_x64(row.kind.dtype)):
-        sets = operand_sets(row.operands)
+        sets = [row.make_operands()] if row.make_operands else operand_sets(row.operands)
         cells, contenders = _prepare(row, sets, torch)
-        expected = jax.tree.leaves(contenders["xla"].launch(0))
+        expected = contenders["xla"].launch(0)
         for name, contender in list(contenders.items()):
             results = contender.wait(contender.launch(0))
-            results = jax.tree.leaves(as_jax(results) if name == "pytorch" else results)
+            results = as_jax(results) if name == "pytorch" else results
             cells[name].distance = error = _distance(row, results, expected)
             cells[name].loss = float(results[0]) if row.is_training_step else None
             cells[name].wrong = not error <= row.kind.tolerance
             if cells[name].wrong and name != "xla":
                 del contenders[name]
-        moved = count_bytes([*sets[0], *expected]) + row.reread_bytes
+        moved = count_bytes(jax.tree.leaves([sets[0], expected])) + row.reread_bytes
         floor = ceilings.floor_seconds(row.kind, row.flops, moved)
         timings = time_contenders(contenders, len(sets), row.rounds, row.by_device)
         with options(implementation="auto"):
@@ -70,18 +71,21 @@ def measure(row: Row, torch: Any | None) -> Measurement:
     return Measurement(row.name, timings.clock, "+".join(sorted(runners)), floor * 1e6, cells)
 
 
-def _distance(row: Row, results: Sequence[jax.Array], expected: Sequence[jax.Array]) -> float:
-    if not (row.is_training_step or row.has_kinks):
-        if results[0].dtype != expected[0].dtype:
-            expected = [each.astype(jnp.float32) for each in expected]
-        return float(distance(results, expected))
-    measure = _overall_distance if row.has_kinks else _scaled_distance
-    return max(float(measure(*pair)) for pair in zip(results, expected, strict=True))
+def _distance(row: Row, results: Any, expected: Any) -> float:
+    if row.has_kinks:
+        return max(float(_overall_distance(*pair)) for pair in zip(results, expected, strict=True))
+    results, expected = jax.tree.leaves(results), jax.tree.leaves(expected)
+    if row.is_training_step:
+        return max(float(_scaled_distance(*pair)) for pair in zip(results, expected, strict=True))
+    if results[0].dtype != expected[0].dtype:
+        expected = [each.astype(jnp.float32) for each in expected]
+    return float(distance(results, expected))
 
 
 @jax.jit
-def _overall_distance(actual: jax.Array, expected: jax.Array) -> jax.Array:
-    actual, expected = (x.astype(jnp.float32).ravel() for x in (actual, expected))
+def _overall_distance(actual: Any, expected: Any) -> jax.Array:
+    """Of two pytrees, each as one vector."""
+    actual, expected = (ravel_pytree(x)[0].astype(jnp.float32) for x in (actual, expected))
     relative = jnp.linalg.norm(actual - expected) / jnp.linalg.norm(expected)
     return jnp.where(jnp.isnan(relative), jnp.inf, relative)
 

@@ -43,3 +43,5 @@ class Row:
     by_device: bool = False
     # Why "ffi" is not timed, if it is not.
     without_ffi: str | None = None
+    # Makes one set of pytrees in place of `operands`. A whole model leaves nothing useful in L2.
+    make_operands: Callable[[], tuple[Any, ...]] | None = None

@@ -4,24 +4,21 @@ import argparse
 import dataclasses
 import json
 import sys
+from pathlib import Path
 from typing import TextIO
 
 import jax
 
-from jax_ltblas._bench import table
-from jax_ltblas._bench.batch_norm_rows import batch_norm_rows
-from jax_ltblas._bench.blas_rows import blas_rows
-from jax_ltblas._bench.gpt2 import model_rows
-from jax_ltblas._bench.inverse_rows import inverse_rows
-from jax_ltblas._bench.matmul_rows import product_row, standard_rows
+from jax_ltblas._bench import chart, table
+from jax_ltblas._bench.matmul_rows import product_row
 from jax_ltblas._bench.measure import Measurement, measure
 from jax_ltblas._bench.pytorch import import_pytorch
-from jax_ltblas._bench.quantized_rows import quantized_rows
 from jax_ltblas._bench.row import Row
+from jax_ltblas._bench.rows import HEADLINE_NAMES, standard_rows
 from jax_ltblas._bench.shapes_file import read_shapes
-from jax_ltblas._bench.sparse_rows import sparse_rows
 from jax_ltblas._cli.arguments import add_shapes
 from jax_ltblas._cli.environment import describe_environment, format_environment
+from jax_ltblas._core.listing import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--json", action="store_true", help="print JSON, and send the table to standard error"
     )
+    parser.add_argument(
+        "--plot",
+        nargs="?",
+        const="speed.svg",
+        type=lambda text: Path(text).expanduser(),
+        metavar="FILE",
+        help="draw the speed-ups to FILE (speed.svg); with no other choice of rows, the README's",
+    )
     parser.set_defaults(run=run_bench)
 
 
@@ -44,9 +49,10 @@ def _select_rows(arguments: argparse.Namespace) -> list[Row]:
         rows = [product_row(kind, shape) for shape in read_shapes(arguments.shapes)]
     elif arguments.dtype:
         raise ValueError("--dtype goes with --shapes; to pick standard rows, use --filter")
+    elif arguments.plot and not arguments.filter:
+        rows = [row for row in standard_rows() if row.name in HEADLINE_NAMES]
     else:
-        rows = standard_rows() + model_rows() + batch_norm_rows() + quantized_rows()
-        rows += inverse_rows() + blas_rows() + sparse_rows()
+        rows = standard_rows()
     texts = [text.lower().replace("×", "x") for text in arguments.filter or [""]]
     kept = [row for row in rows if any(text in row.name.lower() for text in texts)]
     if not kept:
@@ -56,6 +62,8 @@ def _select_rows(arguments: argparse.Namespace) -> list[Row]:
 
 
 def run_bench(arguments: argparse.Namespace) -> int:
+    if arguments.plot:
+        chart.check_drawable(arguments.plot)
     rows = _select_rows(arguments)
     environment, torch = describe_environment(), import_pytorch()
     if torch is not None:
@@ -80,6 +88,9 @@ def run_bench(arguments: argparse.Namespace) -> int:
             finished = [dataclasses.asdict(measurement) for measurement in measurements]
             print(json.dumps({**environment, "rows": finished, "failures": failures}, indent=1))
     _print_first_refusals(measurements, screen)
+    if arguments.plot:
+        chart.draw(measurements, environment["device"], arguments.plot)
+        print(f"\nThe chart is in {printable(str(arguments.plot))}", file=screen)
     wrong = any(c.wrong for m in measurements for name, c in m.cells.items() if name != "pytorch")
     return 1 if wrong or failures else 0
 

@@ -12,7 +12,7 @@ import sys
 import jax
 
 import jax_ltblas as lt
-from jax_ltblas._bench.matmul_rows import product_row, standard_rows
+from jax_ltblas._bench.matmul_rows import product_row, product_rows
 from jax_ltblas._bench.shapes_file import read_shapes
 from jax_ltblas._choice import data
 from jax_ltblas._choice.accuracy import distance
@@ -63,7 +63,7 @@ def measure(row, table):
 
 
 def run(shapes, table, span=":"):
-    rows = standard_rows() + [product_row("f16", s) for s in read_shapes(pathlib.Path(shapes))]
+    rows = product_rows() + [product_row("f16", s) for s in read_shapes(pathlib.Path(shapes))]
     for row in rows[slice(*(int(end) if end else None for end in span.split(":")))]:
         with jax.enable_x64(needs_x64(row.kind.dtype)):
             print(json.dumps(measure(row, table)), flush=True)

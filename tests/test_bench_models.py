@@ -1,0 +1,93 @@
+"""The benchmark's Flax models at small sizes, and its chart."""
+
+import dataclasses
+import importlib
+import xml.etree.ElementTree as ET
+
+import jax
+import numpy as np
+import pytest
+
+from jax_ltblas._bench import chart
+from jax_ltblas._bench.measure import Cell, Measurement, measure
+from jax_ltblas._bench.rows import HEADLINE_NAMES, standard_rows
+from jax_ltblas._cli.main import main
+
+from support.ways import cpu
+
+
+@pytest.fixture(autouse=True)
+def quickly_on_a_cpu(monkeypatch):
+    monkeypatch.setattr("jax_ltblas._bench.ceilings.floor_seconds", lambda *_: 1e-6)
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    with cpu():
+        yield
+
+
+def model(name):
+    # Flax relies on private names, so a new JAX can break it until its own next release.
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
+    return importlib.import_module(f"jax_ltblas._bench.{name}")
+
+
+def test_resnet_takes_the_same_step_on_both_kinds_of_layers():
+    resnet = model("resnet")
+    cells = measure(resnet.resnet_row(resnet.Size((1,), 8, 8, 32)), None).cells
+    assert not cells["default"].wrong
+    assert cells["default"].loss == pytest.approx(cells["xla"].loss, rel=1e-3)
+    assert cells["xla"].loss == pytest.approx(np.log(1000), rel=0.05)
+
+
+def test_the_full_models_have_their_published_sizes():
+    resnet, llama = model("resnet"), model("llama")
+
+    def parameters(make):
+        state = resnet.nnx.state(resnet.nnx.eval_shape(make), resnet.nnx.Param)
+        return sum(leaf.size for leaf in jax.tree.leaves(state))
+
+    assert parameters(lambda: resnet.ResNet(resnet.Size(), True)) == 25_557_032
+    assert parameters(lambda: llama.DecoderLayer(llama.Size())) == 218_112_000
+
+
+@pytest.mark.parametrize("index", [0, 1], ids=["training", "sparse"])
+def test_llama_in_8_bits_stays_near_bf16(index):
+    llama = model("llama")
+    row = llama.llama_rows(llama.Size(128, 256, 4, 2, 2, 32))[index]
+    cell = measure(dataclasses.replace(row, rounds=1), None).cells["default"]
+    assert 0.01 < cell.distance < row.kind.tolerance
+
+
+def test_the_chart_s_rows_exist():
+    model("resnet")
+    assert set(HEADLINE_NAMES) <= {row.name for row in standard_rows()}
+
+
+def texts_in(svg):
+    return ["".join(node.itertext()).strip() for node in ET.parse(svg).findall(".//{*}text")]
+
+
+def test_the_chart_has_a_bar_for_each_timed_row(tmp_path):
+    cells = {"$x$ <b>": Cell(ratio=47.0), "loss": Cell(ratio=0.89), "wrong": Cell(wrong=True)}
+    rows = [Measurement(name, "wall", "xla", 1, {"default": cell}) for name, cell in cells.items()]
+    chart.draw(rows, "a card", tmp_path / "chart.svg")
+    texts = texts_in(tmp_path / "chart.svg")
+    assert {"$x$ <b>", "47.00×", "loss", "0.89×"} <= set(texts)
+    assert "wrong" not in texts
+
+
+def test_bench_plots_the_rows_that_it_is_given(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "shapes.csv").write_text("m,n,k\n8,16,32\n")
+    assert main(["bench", "--shapes", "shapes.csv", "--plot"]) == 0
+    assert "bf16 8x16x32" in texts_in("speed.svg")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("chart.txt", "must end in"), ("absent/chart.png", "cannot be written")]
+)
+def test_a_bad_chart_file_is_refused_before_measuring(name, message, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "--plot", str(tmp_path / name)])
+    output = capsys.readouterr()
+    assert message in output.err
+    assert not output.out
