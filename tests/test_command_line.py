@@ -51,6 +51,18 @@ def test_a_wrong_result_gets_no_time(monkeypatch):
     assert cell.microseconds is None
 
 
+def test_a_result_that_is_not_a_number_leaves_the_json_valid(monkeypatch, capsys):
+    monkeypatch.setattr("jax_ltblas._bench.ceilings.floor_seconds", lambda *_: 1e-9)
+    row = matmul_rows.product_row("bf16", Shape(8, 8, 8))
+    row = dataclasses.replace(row, ours=lambda a, b: a * float("nan"))
+    monkeypatch.setattr("jax_ltblas._cli.bench.standard_rows", lambda: [row])
+    monkeypatch.setattr("jax_ltblas._cli.bench.import_pytorch", lambda: None)
+    assert main(["bench", "--json"]) == 1
+    (measured,) = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)["rows"]
+    assert measured["cells"]["default"]["wrong"]
+    assert measured["cells"]["default"]["distance"] is None
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -3,9 +3,10 @@
 import argparse
 import dataclasses
 import json
+import math
 import sys
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import jax
 
@@ -85,7 +86,7 @@ def run_bench(arguments: argparse.Namespace) -> int:
     finally:
         # What has been measured survives Ctrl-C.
         if arguments.json:
-            finished = [dataclasses.asdict(measurement) for measurement in measurements]
+            finished = [dataclasses.asdict(each, dict_factory=_with_nulls) for each in measurements]
             print(json.dumps({**environment, "rows": finished, "failures": failures}, indent=1))
     _print_first_refusals(measurements, screen)
     if arguments.plot:
@@ -93,6 +94,13 @@ def run_bench(arguments: argparse.Namespace) -> int:
         print(f"\nThe chart is in {printable(str(arguments.plot))}", file=screen)
     wrong = any(c.wrong for m in measurements for name, c in m.cells.items() if name != "pytorch")
     return 1 if wrong or failures else 0
+
+
+def _with_nulls(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON has no NaN or infinity, which a wrong result can give."""
+    return {
+        name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in fields
+    }
 
 
 def _print_first_refusals(measurements: list[Measurement], screen: TextIO) -> None:
