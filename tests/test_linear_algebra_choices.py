@@ -162,6 +162,14 @@ def test_settings_that_do_not_fit_are_refused(f, settings, message):
         job.task.restore(None, "ffi", settings)
 
 
+def test_an_inverse_keeps_the_routine_that_won_with_other_libraries():
+    with replaying():
+        (job,), _ = find_jobs(lt.inv, [f32(100, 8, 8)])
+    for like, routine in [(None, "kernel"), ({"routine": "getri"}, "getri")]:
+        found = job.task.find(None, like, timed=False, insist=False)
+        assert found.candidate.settings == {"routine": routine}
+
+
 TUNED = {
     "inverse": (lt.inv, [conditioned((4096, 5))], ["our kernel", "getriBatched"]),
     "larger inverse": (lt.inv, [conditioned((8, 70), "complex64")], ["getriBatched"]),

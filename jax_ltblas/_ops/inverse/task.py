@@ -49,7 +49,9 @@ class InverseTask:
         raise StaleError("its settings name no way to run this problem")
 
     def find(self, gpu: Any | None, like: Settings | None, *, timed: bool, insist: bool) -> Found:
-        return Found(self._default(gpu), None)
+        return Found(
+            ways.on_cublas(self._problem) if like == ways.GETRI else self._default(gpu), None
+        )
 
     def contest(self, gpu: Any) -> InverseContest:
         # The tuner uses its operands again.
