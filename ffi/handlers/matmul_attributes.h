@@ -44,7 +44,7 @@ MatmulProblem ReadMatmulProblem(const Attributes& attributes, const MatmulSizes&
   const auto text = [&](std::string_view name) {
     return attributes.template Read<std::string_view>(name);
   };
-  // Programs that were exported without FP8 lack its attributes.
+  // Only scaled FP8 calls have all the attributes.
   const auto text_or = [&](std::string_view name, std::string_view absent) {
     return attributes.Has(name) ? text(name) : absent;
   };

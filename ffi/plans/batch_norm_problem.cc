@@ -1,9 +1,10 @@
 #include "plans/batch_norm_problem.h"
 
-#include <algorithm>
 #include <array>
 
 #include "base/arithmetic.h"
+#include "base/error.h"
+#include "base/parse.h"
 
 namespace ltblas {
 namespace {
@@ -12,11 +13,7 @@ constexpr auto kFusionNames = std::to_array<std::string_view>({"none", "relu", "
 
 }  // namespace
 
-Fusion ParseFusion(std::string_view name) {
-  const auto found = std::ranges::find(kFusionNames, name);
-  Require(found != kFusionNames.end(), "unknown fusion '", name, "'");
-  return static_cast<Fusion>(found - kFusionNames.begin());
-}
+Fusion ParseFusion(std::string_view name) { return Parse<Fusion>(kFusionNames, name, "fusion"); }
 
 int64_t BatchNormProblem::elements() const {
   return MultiplyAdd(MultiplyAdd(batch, channels, 0), extent, 0);

@@ -6,6 +6,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "base/parse.h"
 
 namespace ltblas {
 namespace {
@@ -15,14 +16,6 @@ constexpr std::string_view kScalingNames[] = {"none", "matrix", "line", "vector1
 
 constexpr int64_t kScaledBlock = 128;
 constexpr int64_t kFactorsPerVector = 4;
-
-template <typename Enum>
-Enum Parse(std::span<const std::string_view> names, std::string_view name, std::string_view what) {
-  for (size_t i = 0; i < names.size(); ++i) {
-    if (names[i] == name) return static_cast<Enum>(i);
-  }
-  throw Error(ErrorKind::kInvalidArgument, Concat("unknown ", what, " '", name, "'"));
-}
 
 int64_t InWholeVectors(int64_t count) {
   return CeilingOf(count, kFactorsPerVector) * kFactorsPerVector;

@@ -34,6 +34,10 @@ def block_count(length: Any, extent: int | None) -> Any:
     return 1 if extent is None else (length + extent - 1) // extent
 
 
+def round_up(length: int, multiple: int) -> int:
+    return block_count(length, multiple) * multiple
+
+
 def block_counts(shape: Shape, extents: Extents) -> Shape:
     return tuple(map(block_count, shape, extents))
 
@@ -104,7 +108,7 @@ def cut_to(x: jax.Array, shape: Shape) -> jax.Array:
 def in_whole_blocks(shape: Shape, inner: Mapping[int, int]) -> Shape:
     """`inner` gives the extents of some axes."""
     return tuple(
-        block_count(length, inner[axis]) * inner[axis] if axis in inner else length
+        round_up(length, inner[axis]) if axis in inner else length
         for axis, length in enumerate(shape)
     )
 

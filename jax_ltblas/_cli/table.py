@@ -13,8 +13,9 @@ from jax_ltblas._table import document
 from jax_ltblas._table.sources import SHIPPED_PATH, cache_path
 from jax_ltblas._table.store import store_at
 from jax_ltblas._table.table import Table
-from jax_ltblas.tuning._exchange import import_rows, row_of
+from jax_ltblas.tuning._export import row_of
 from jax_ltblas.tuning._fastertransformer import format_fastertransformer, read_fastertransformer
+from jax_ltblas.tuning._import import import_rows
 from jax_ltblas.tuning._tuner import Tuner
 
 _SOURCE_HELP = "default: the one that JAX_LTBLAS_TABLE names, else the cache"

@@ -40,6 +40,11 @@ class Listing(NamedTuple):
         return f'<div class="tex2jax_ignore mathjax_ignore">{table if body else ""}{footer}</div>'
 
 
+def sizes_text(batch: object, *sizes: object) -> str:
+    """As in `8 of 64×32`."""
+    return f"{batch} of " * (batch != 1) + "×".join(map(str, sizes))
+
+
 def printable(text: str) -> str:
     """With line breaks and terminal controls spelt out."""
     return text if text.isprintable() else "".join(_spelt(character) for character in text)

@@ -12,7 +12,7 @@ from jax_ltblas._core import jax_internals
 from jax_ltblas._core.errors import naming_operands
 from jax_ltblas._core.operands import as_operand, dispatch
 from jax_ltblas._core.options import Implementation, Options, resolve_options
-from jax_ltblas._ops.matmul.epilogue import as_scale, check_activation, with_epilogue
+from jax_ltblas._ops.matmul.arguments import as_scale, check_activation, with_epilogue
 from jax_ltblas._ops.matmul.labelling import (
     Contraction,
     OutSharding,

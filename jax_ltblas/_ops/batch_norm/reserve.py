@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from jax_ltblas._arrays.blocks import round_up
 from jax_ltblas._core.dtypes import BF16, F16, F32
 from jax_ltblas._core.jax_internals import align_varying_axes
 from jax_ltblas._core.options import Options
@@ -24,7 +25,7 @@ _ROW_TILE, _CHANNEL_TILE, _EXTRA_BYTES = 32, 64, 1024
 
 def tiled_size(rows: int, channels: int) -> int:
     """Elements, as cuDNN's channels-last kernels round them up."""
-    return (rows + -rows % _ROW_TILE) * (channels + -channels % _CHANNEL_TILE)
+    return round_up(rows, _ROW_TILE) * round_up(channels, _CHANNEL_TILE)
 
 
 def reserve_bytes(shape: Sequence[int], axes: Axes) -> int:

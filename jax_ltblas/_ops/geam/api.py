@@ -15,7 +15,7 @@ from jax_ltblas._core.options import Implementation, Options, resolve_options
 from jax_ltblas._ops.geam.plain import oriented
 from jax_ltblas._ops.geam.primitive import add_up
 from jax_ltblas._ops.geam.summands import Summand, swapped_if
-from jax_ltblas._ops.matmul.epilogue import as_scale, check_kinds
+from jax_ltblas._ops.matmul.arguments import as_scale, check_kinds
 
 
 def geam(

@@ -11,7 +11,7 @@ from jax import lax
 from jax_ltblas._core.dtypes import scale_dtype
 from jax_ltblas._core.jax_internals import explicit_sharding
 from jax_ltblas._ops.geam.summands import Form, Summand, join
-from jax_ltblas._ops.matmul.plain import scale_addend
+from jax_ltblas._ops.matmul.epilogue import scale_addend
 
 
 def plain_sum(*operands: jax.Array, form: Form) -> list[jax.Array]:

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from jax_ltblas._core.listing import sizes_text
 from jax_ltblas._ops.geam.summands import Form, Summand, join, swapped_if
 
 
@@ -53,5 +54,5 @@ class Problem(NamedTuple):
 
     def __str__(self) -> str:
         batch, rows, columns = self.shape
-        matrices = f"{f'{batch} of ' * (batch != 1)}{rows}×{columns}"
+        matrices = sizes_text(batch, rows, columns)
         return f"{matrices} geam, {self.dtype}, {self._formula}"

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jax_ltblas._core.listing import sizes_text
+
 
 class Problem(NamedTuple):
     batch: int
@@ -20,5 +22,4 @@ class Problem(NamedTuple):
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"
 
     def __str__(self) -> str:
-        batch = f"{self.batch} of " * (self.batch != 1)
-        return f"{batch}{self.order}×{self.order} inverse, {self.dtype}"
+        return f"{sizes_text(self.batch, self.order, self.order)} inverse, {self.dtype}"

@@ -85,7 +85,7 @@ def converts_operands(problem: Problem, arithmetic: Arithmetic) -> bool:
 
 
 def uses_tf32(problem: Problem, arithmetic: Arithmetic) -> bool:
-    """XLA keeps full precision for vectors and tiny matrices, where TF32 would gain nothing."""
+    """It would gain nothing on vectors and tiny matrices."""
     # A symbolic size may be large.
     m, n, k = (size if isinstance(size, int) else _TINY_ELEMENTS for size in problem.mnk)
     return arithmetic.allows_tf32 and min(m, n, k) > 1 and (m + n) * k >= _TINY_ELEMENTS

@@ -10,7 +10,7 @@ from jax.interpreters import batching
 
 from jax_ltblas._core.jax_internals import sharding_with_batch_axis
 from jax_ltblas._core.options import Options
-from jax_ltblas._ops.matmul.plain import apply_epilogue
+from jax_ltblas._ops.matmul.epilogue import apply_epilogue
 from jax_ltblas._ops.matmul.primitive import bind_product, product_p
 from jax_ltblas._ops.matmul.product import Labels, Product
 

@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import partial_eval
 
 from jax_ltblas._core import jax_internals
-from jax_ltblas._ops.matmul.plain import ACTIVATIONS
+from jax_ltblas._ops.matmul.epilogue import ACTIVATIONS
 from jax_ltblas._ops.matmul.primitive import product_p
 from jax_ltblas._primitive.equations import equations_of
 

@@ -11,7 +11,8 @@ from jax import lax
 from jax_ltblas._arrays.blocks import padded_to
 from jax_ltblas._choice.task import Computation
 from jax_ltblas._core.dtypes import scale_dtype
-from jax_ltblas._ops.matmul.plain import apply_epilogue, plain_product
+from jax_ltblas._ops.matmul.epilogue import apply_epilogue
+from jax_ltblas._ops.matmul.plain import plain_product
 from jax_ltblas._ops.matmul.problem import Problem
 from jax_ltblas._ops.matmul.product import Labels, Terms, positions
 from jax_ltblas._ops.matmul.strategy import Strategy

@@ -2,7 +2,6 @@
 
 from jax import lax
 
-from jax_ltblas._core.dtypes import C64, F32
 from jax_ltblas._ops.matmul.problem import Problem
 from jax_ltblas._ops.matmul.product import Labels
 
@@ -41,6 +40,5 @@ def problem_key(problem: Problem) -> str:
 def _precision(problem: Problem) -> str:
     precision = problem.product.precision
     if isinstance(precision, tuple):
-        matters = {problem.lhs_dtype, problem.rhs_dtype, problem.product.dtype} & {F32, C64}
-        return "highest" if matters and lax.Precision.HIGHEST in precision else ""
+        return "highest" * problem.forbids_tf32
     return "" if precision == lax.DotAlgorithmPreset.DEFAULT else getattr(precision, "name", "")

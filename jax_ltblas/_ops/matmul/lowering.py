@@ -7,7 +7,7 @@ from typing import Any
 from jax.lax import Precision
 
 from jax_ltblas._core.dtypes import I8
-from jax_ltblas._ops.matmul.plain import apply_epilogue
+from jax_ltblas._ops.matmul.epilogue import apply_epilogue
 from jax_ltblas._ops.matmul.problem import Problem
 from jax_ltblas._ops.matmul.product import Product
 from jax_ltblas._ops.matmul.symbolic import candidate_for_any_size

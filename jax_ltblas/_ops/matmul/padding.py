@@ -1,5 +1,6 @@
 """Zero padding, which buys a problem the fast kernels: they need rows of whole 16-byte vectors."""
 
+from jax_ltblas._arrays.blocks import round_up
 from jax_ltblas._core.dtypes import I8
 from jax_ltblas._ops.matmul.strategy import Strategy
 
@@ -10,10 +11,6 @@ _MAX_GROWTH = 1.07
 
 # cuBLASLt has no 8-bit product at all unless contiguous axes are multiples of these.
 _INT8_MULTIPLE, FP8_MULTIPLE = 4, 16
-
-
-def round_up(length: int, multiple: int) -> int:
-    return (length + multiple - 1) // multiple * multiple
 
 
 def _contiguous_groups(strategy: Strategy) -> set[str]:

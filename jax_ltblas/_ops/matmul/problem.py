@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jax_ltblas._core.dtypes import C64, F32
+from jax_ltblas._core.listing import sizes_text
 from jax_ltblas._ops.matmul.product import Labels, Product, Terms, among
 
 
@@ -79,11 +80,21 @@ class Problem:
     def flops(self) -> int:
         return 2 * math.prod(self.sizes)
 
+    @property
+    def forbids_tf32(self) -> bool:
+        """Whether it asks for the highest precision, and has a type to which that matters."""
+        precision, types = (
+            self.product.precision,
+            {self.lhs_dtype, self.rhs_dtype, self.product.dtype},
+        )
+        is_highest = isinstance(precision, tuple) and lax.Precision.HIGHEST in precision
+        return is_highest and bool(types & {F32, C64})
+
     def __str__(self) -> str:
         product = self.product
-        batch = f"{self.size(product.batch)} of " if product.batch else ""
+        sizes = sizes_text(self.size(product.batch), *self.mnk)
         parts = [
-            f"{batch}{'×'.join(map(str, self.mnk))} product, {self.lhs_dtype}"
+            f"{sizes} product, {self.lhs_dtype}"
             f"{self._axes(product.lhs)} by {self.rhs_dtype}{self._axes(product.rhs)} to "
             f"{product.dtype}{self._axes(product.out)}",
             *self._precision(),
@@ -105,5 +116,4 @@ class Problem:
         precision = self.product.precision
         if not isinstance(precision, tuple):
             return [f"precision {precision}"]
-        matters = self.product.dtype in (F32, C64)
-        return ["highest precision"] if matters and lax.Precision.HIGHEST in precision else []
+        return ["highest precision"] * self.forbids_tf32

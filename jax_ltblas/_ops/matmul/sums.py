@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jax_ltblas._core.jax_internals import resolve_precision
 from jax_ltblas._core.options import Options
-from jax_ltblas._ops.matmul.plain import spread
+from jax_ltblas._ops.matmul.epilogue import spread
 from jax_ltblas._ops.matmul.primitive import bind_product
 from jax_ltblas._ops.matmul.product import Labels, Product, positions, without
 

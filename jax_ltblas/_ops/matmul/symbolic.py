@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 
+from jax_ltblas._arrays.blocks import round_up
 from jax_ltblas._choice.task import PLAIN, Candidate
 from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._ops.matmul import ways
 from jax_ltblas._ops.matmul.call import Algorithm
 from jax_ltblas._ops.matmul.candidates import strategies_for
-from jax_ltblas._ops.matmul.padding import round_up
 from jax_ltblas._ops.matmul.problem import Problem
 from jax_ltblas._ops.matmul.search import check_algorithm
 from jax_ltblas._ops.matmul.strategy import Strategy

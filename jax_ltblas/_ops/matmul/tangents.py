@@ -13,10 +13,11 @@ from jax.interpreters import ad, partial_eval
 from jax_ltblas._core import jax_internals
 from jax_ltblas._core.dtypes import scale_dtype
 from jax_ltblas._core.options import Options
-from jax_ltblas._ops.matmul.plain import ACTIVATIONS, unless_ignored
+from jax_ltblas._ops.matmul.epilogue import ACTIVATIONS, unless_ignored
 from jax_ltblas._ops.matmul.primitive import bind_product, product_p
 from jax_ltblas._ops.matmul.product import Activation, Labels, Product, Terms, positions
 from jax_ltblas._ops.matmul.sums import spread_term
+from jax_ltblas._primitive.derivatives import Jvp, define_jvp
 
 
 def scaled_product(
@@ -30,8 +31,7 @@ def scaled_product(
 
 def _jvp(
     primals: Sequence[jax.Array], tangents: Sequence[Any], *, product: Product, options: Options
-) -> tuple[Sequence[jax.Array], Sequence[Any]]:
-    tangents = [None if _is_zero(tangent) else tangent for tangent in tangents]
+) -> Jvp:
     lhs, lhs_dot, lhs_labels = _as_stored(primals[0], tangents[0], product.lhs)
     rhs, rhs_dot, rhs_labels = _as_stored(primals[1], tangents[1], product.rhs)
     product, arrays = product.replace(lhs=lhs_labels, rhs=rhs_labels), primals[2:]
@@ -50,17 +50,11 @@ def _jvp(
     parts += sum_tangents(product, options, arrays, tangents[2:], like=results[0])
 
     count = 1 + product.keeps_preactivation
-    if not parts:
-        return results[:count], [ad.Zero(jax.typeof(results[0]).to_tangent_aval())] * count
     before = functools.reduce(operator.add, parts)
     if product.activation is None:
         return results, [before]
     after = _activation_tangent(product.activation, results[-1], before)
     return results[:count], [after, before][:count]
-
-
-def _is_zero(tangent: Any) -> bool:
-    return isinstance(tangent, ad.Zero) or tangent.dtype == jax.dtypes.float0
 
 
 # The checkpoint makes a gradient save `x` alone, and recompute the slope from it.
@@ -128,5 +122,5 @@ def _drop_unused_preactivation(used: list[bool], *rest: Any) -> tuple[list[bool]
     return [True] * len(equation.invars), equation
 
 
-ad.primitive_jvps[product_p] = _jvp
+define_jvp(product_p, _jvp)
 partial_eval.dce_rules[product_p] = _drop_unused_preactivation

@@ -8,6 +8,7 @@ import numpy as np
 
 from jax_ltblas._arrays.blocks import Extents, Shape, block_count, block_counts, grain
 from jax_ltblas._core.errors import UnsupportedError
+from jax_ltblas._core.listing import sizes_text
 from jax_ltblas._ops.quantize.call import HELD_ROWS, TILE, WHOLE, Call, KernelLayout
 from jax_ltblas._ops.quantize.quantization import Quantization
 
@@ -63,10 +64,9 @@ class Problem:
         return f"{self.input_dtype}[{shape}] -> {self.dtype}; {copies}"
 
     def __str__(self) -> str:
-        batch, rows, columns = self.shape
         blocks = " and ".join(str(copy).replace("x", "×") for copy in self.copies)
         return (
-            f"{f'{batch} of ' * (batch != 1)}{rows}×{columns} quantisation, {self.input_dtype} to "
+            f"{sizes_text(*self.shape)} quantisation, {self.input_dtype} to "
             f"{self.dtype}, in blocks of {blocks}"
         )
 

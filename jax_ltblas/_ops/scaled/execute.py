@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ltblas._arrays import blocks
-from jax_ltblas._arrays.blocks import Blocked, Extents
+from jax_ltblas._arrays.blocks import Blocked, Extents, round_up
 from jax_ltblas._ops.matmul import call as library
-from jax_ltblas._ops.matmul.padding import round_up
-from jax_ltblas._ops.matmul.plain import apply_epilogue
+from jax_ltblas._ops.matmul.epilogue import apply_epilogue
 from jax_ltblas._ops.matmul.product import Labels, Product, Terms, positions
 from jax_ltblas._ops.scaled.plain import BothExtents
 from jax_ltblas._ops.scaled.problem import groups_of

@@ -10,7 +10,7 @@ import jax
 from jax_ltblas._arrays import blocks
 from jax_ltblas._arrays.blocks import Blocked
 from jax_ltblas._choice.task import Computation
-from jax_ltblas._ops.matmul.plain import apply_epilogue
+from jax_ltblas._ops.matmul.epilogue import apply_epilogue
 from jax_ltblas._ops.matmul.product import Labels, Product
 from jax_ltblas._ops.scaled.execute import execute
 from jax_ltblas._ops.scaled.plain import BothExtents

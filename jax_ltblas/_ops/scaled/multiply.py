@@ -10,7 +10,7 @@ from jax_ltblas._arrays import blocks
 from jax_ltblas._arrays.blocks import Blocked
 from jax_ltblas._core.dtypes import F32, I8, I32
 from jax_ltblas._core.options import Options
-from jax_ltblas._ops.matmul.plain import apply_epilogue
+from jax_ltblas._ops.matmul.epilogue import apply_epilogue
 from jax_ltblas._ops.matmul.primitive import dense_product
 from jax_ltblas._ops.matmul.product import Product, positions
 from jax_ltblas._ops.scaled.plain import DEFAULT, HIGHEST, bare, has_one_scale_along_k, rescaled

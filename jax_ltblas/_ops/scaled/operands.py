@@ -14,7 +14,7 @@ from jax_ltblas._core.dtypes import BF16, F16, F32
 from jax_ltblas._core.errors import naming_operands
 from jax_ltblas._core.operands import as_operand, dispatch
 from jax_ltblas._core.options import Options
-from jax_ltblas._ops.matmul.epilogue import with_epilogue
+from jax_ltblas._ops.matmul.arguments import with_epilogue
 from jax_ltblas._ops.matmul.labelling import Request, check_linear_weight, matmul_outline
 from jax_ltblas._ops.matmul.product import Activation, Terms
 from jax_ltblas._ops.scaled.multiply import multiply

@@ -6,7 +6,8 @@ from jax import lax
 from jax_ltblas._arrays import blocks
 from jax_ltblas._arrays.blocks import Blocked, Extents
 from jax_ltblas._core.dtypes import BF16, F32
-from jax_ltblas._ops.matmul.plain import apply_epilogue, bf16_sums_in_f32, plain_product
+from jax_ltblas._ops.matmul.epilogue import apply_epilogue
+from jax_ltblas._ops.matmul.plain import bf16_sums_in_f32, plain_product
 from jax_ltblas._ops.matmul.product import Labels, Product, Terms, among, positions
 
 BothExtents = tuple[Extents, Extents]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_ltblas._arrays.blocks import Extents, grain
+from jax_ltblas._core.listing import sizes_text
 from jax_ltblas._ops.matmul.product import Activation, Labels, Product, among, positions
 from jax_ltblas._ops.scaled.plain import BothExtents
 
@@ -108,5 +109,5 @@ class Problem:
 
     def __str__(self) -> str:
         operands = f"{self.lhs.describe('m')} by {self.rhs.describe('n')}"
-        size = f"{f'{self.batch} of ' * (self.batch != 1)}{self.m}×{self.n}×{self.k}"
+        size = sizes_text(self.batch, self.m, self.n, self.k)
         return ", ".join([f"{size} product, {operands} to {self.dtype}", *self.epilogue_steps])

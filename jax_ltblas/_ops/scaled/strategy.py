@@ -2,11 +2,12 @@
 
 import dataclasses
 
+from jax_ltblas._arrays.blocks import round_up
 from jax_ltblas._core.dtypes import E5M2, F32, FP8
 from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._ops.matmul.call import MatmulCall, MatrixLayout
 from jax_ltblas._ops.matmul.candidates import MAX_EXTENT
-from jax_ltblas._ops.matmul.padding import FP8_MULTIPLE, round_up
+from jax_ltblas._ops.matmul.padding import FP8_MULTIPLE
 from jax_ltblas._ops.scaled.problem import Problem, Side
 from jax_ltblas._table.entry import Settings
 

@@ -12,7 +12,7 @@ from jax.interpreters import batching, partial_eval
 from jax_ltblas._arrays.blocks import Blocked, Extents
 from jax_ltblas._core.options import Options
 from jax_ltblas._ops.matmul.checkpoints import split_under_checkpoint
-from jax_ltblas._ops.matmul.plain import apply_epilogue
+from jax_ltblas._ops.matmul.epilogue import apply_epilogue
 from jax_ltblas._ops.matmul.primitive import bind_product
 from jax_ltblas._ops.matmul.product import Labels, Product, Terms
 from jax_ltblas._ops.matmul.sums import spread_term

@@ -9,7 +9,7 @@ import numpy as np
 from jax_ltblas._arrays.blocks import Blocked
 from jax_ltblas._core.dtypes import BF16, F16, F32
 from jax_ltblas._core.options import Options
-from jax_ltblas._ops.matmul.plain import apply_epilogue
+from jax_ltblas._ops.matmul.epilogue import apply_epilogue
 from jax_ltblas._ops.matmul.primitive import dense_product
 from jax_ltblas._ops.matmul.product import Product, positions
 from jax_ltblas._ops.policies import dots_saveable

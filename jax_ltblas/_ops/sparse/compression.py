@@ -13,6 +13,7 @@ from jax_ltblas._arrays.blocks import padded_to
 from jax_ltblas._choice.task import Candidate, Found, Rule, StaleError, XlaRole
 from jax_ltblas._core.dtypes import BF16
 from jax_ltblas._core.errors import UnsupportedError
+from jax_ltblas._core.listing import sizes_text
 from jax_ltblas._core.options import Options
 from jax_ltblas._ops.sparse import call as library
 from jax_ltblas._ops.sparse.call import MAX_EXTENT, SparseCall, Weights
@@ -96,7 +97,7 @@ def _types(w: jax.Array, *, storage: Storage) -> list[jax.Array]:
 
 def _locate(avals: Sequence[Any], origins: Sequence[Origin], *, storage: Storage) -> Site:
     batch = math.prod(avals[0].shape[:-2])
-    sizes = f"{f'{batch} of ' * (batch != 1)}{storage.depth}×{storage.columns}"
+    sizes = sizes_text(batch, storage.depth, storage.columns)
     problem = f"{sizes} compression, {storage.dtype}"
     return Site(problem, lambda: _CompressTask(storage, batch, problem) if batch else None)
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jax_ltblas._core.listing import sizes_text
 from jax_ltblas._ops.sparse.call import Weights
 from jax_ltblas._ops.sparse.layer import Layer
 from jax_ltblas._ops.sparse.stamp import Stamp
@@ -51,8 +52,9 @@ class Problem(NamedTuple):
         return "; ".join(filter(None, parts))
 
     def __str__(self) -> str:
-        storage, batch = self.layer.storage, f"{self.batch} of " * (self.batch != 1)
-        sizes = f"{batch}{self.tokens}×{storage.columns}×{storage.depth}"
+        storage = self.layer.storage
+        sizes = sizes_text(self.batch, self.tokens, storage.columns, storage.depth)
+        sizes = f"{sizes}"
         return ", ".join(
             [f"{sizes} 2:4 product, {storage.dtype} to {self.layer.dtype}", *self.steps]
         )

@@ -14,9 +14,9 @@ from jax_ltblas._core.dtypes import F32, I8
 from jax_ltblas._core.errors import UnsupportedError, naming_operands
 from jax_ltblas._core.operands import as_operand, dispatch
 from jax_ltblas._core.options import Options
-from jax_ltblas._ops.matmul.epilogue import with_epilogue
+from jax_ltblas._ops.matmul.arguments import with_epilogue
+from jax_ltblas._ops.matmul.epilogue import apply_epilogue
 from jax_ltblas._ops.matmul.labelling import Request, check_linear_weight, matmul_outline
-from jax_ltblas._ops.matmul.plain import apply_epilogue
 from jax_ltblas._ops.matmul.product import Activation, Terms
 from jax_ltblas._ops.scaled.multiply import MAX_INT8_DEPTH
 from jax_ltblas._ops.scaled.operands import quantized_result_dtype

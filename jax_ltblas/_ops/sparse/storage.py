@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_ltblas._arrays.arguments import Block
-from jax_ltblas._arrays.blocks import Shape, block_count, block_counts
+from jax_ltblas._arrays.blocks import Shape, block_counts, round_up
 from jax_ltblas._core.dtypes import BF16, E4M3, E5M2, F16, I8
 from jax_ltblas._ops.sparse import portable
 from jax_ltblas._ops.sparse.stamp import Stamp
@@ -44,10 +44,7 @@ class Storage(NamedTuple):
     def padded(self) -> tuple[int, int]:
         """The columns and the depth as the library has them."""
         multiple = 32 // self.dtype.itemsize
-        return (
-            block_count(self.columns, multiple) * multiple,
-            block_count(self.depth, multiple) * multiple,
-        )
+        return round_up(self.columns, multiple), round_up(self.depth, multiple)
 
     @property
     def leaf_names(self) -> list[str]:

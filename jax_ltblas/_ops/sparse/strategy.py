@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_ltblas._arrays.blocks import block_count
+from jax_ltblas._arrays.blocks import block_count, round_up
 from jax_ltblas._choice.costs import pass_microseconds
 from jax_ltblas._core.dtypes import BF16, F32, I8, I32
-from jax_ltblas._ops.matmul.padding import round_up
 from jax_ltblas._ops.sparse.call import SparseCall
 from jax_ltblas._ops.sparse.problem import Problem
 

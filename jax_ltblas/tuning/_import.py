@@ -1,37 +1,28 @@
-"""Turns FasterTransformer's rows into a table's entries, and back."""
+"""Turns FasterTransformer's rows into a table's entries."""
 
 import dataclasses
 import functools
-import re
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax
-import numpy as np
 
 from jax_ltblas._arrays.quantized import Quantized
 from jax_ltblas._choice.recorder import Decision
 from jax_ltblas._choice.report import Report
 from jax_ltblas._choice.task import StaleError
-from jax_ltblas._core.dtypes import BF16, E4M3, F16, F32, I8, I32
+from jax_ltblas._core.dtypes import F32
 from jax_ltblas._core.errors import UnsupportedError
-from jax_ltblas._core.jax_internals import resolve_precision
-from jax_ltblas._ops.matmul.call import MAX_WORKSPACE_BYTES, Configuration
-from jax_ltblas._ops.matmul.key import problem_key
-from jax_ltblas._ops.matmul.problem import Problem
-from jax_ltblas._ops.matmul.product import Product
-from jax_ltblas._ops.matmul.settings import GEMV, configuration_in
+from jax_ltblas._core.listing import sizes_text
+from jax_ltblas._ops.matmul.call import Configuration
 from jax_ltblas._ops.products import matmul
 from jax_ltblas._ops.sparse.api import sparsify
 from jax_ltblas._ops.sparse.container import Sparse
-from jax_ltblas._table.entry import Entry, Settings
+from jax_ltblas._table.entry import Settings
+from jax_ltblas.tuning._conventions import RESULT_DTYPES, SHARED_FIELDS, operand_shapes
 from jax_ltblas.tuning._fastertransformer import NOTHING_RAN, Row
 from jax_ltblas.tuning._jobs import Job, find_jobs
 from jax_ltblas.tuning._tuner import Tuner
-
-_RESULT_DTYPES = {F32: F32, F16: F16, BF16: BF16, I8: I32, E4M3: BF16}
-# The fields of a row that have their names in a configuration too.
-_SHARED_FIELDS = Configuration._fields[1:]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,12 +62,8 @@ def import_rows(rows: Sequence[Row], tuner: Tuner) -> Report[Import]:
 
 
 def _describe(row: Row) -> str:
-    batch = f"{row.batch} of " if row.batch > 1 else ""
-    return f"{batch}{row.m}×{row.n}×{row.k} {'2:4 ' * row.sparse}product, {row.dtype}"
-
-
-def _operands(batch: int, m: int, n: int, k: int, dtype: np.dtype) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(shape, dtype) for shape in ((batch, m, k), (batch, k, n))]
+    sizes = sizes_text(row.batch, row.m, row.n, row.k)
+    return f"{sizes} {'2:4 ' * row.sparse}product, {row.dtype}"
 
 
 def _as_sparse(x: jax.Array, w: jax.Array) -> tuple[Any, Sparse]:
@@ -88,10 +75,10 @@ def _as_sparse(x: jax.Array, w: jax.Array) -> tuple[Any, Sparse]:
 def _jobs_of(row: Row) -> tuple[list[Job], list[Decision]]:
     """Raises UnsupportedError if it is sparse, and cuSPARSELt cannot serve."""
     multiply = functools.partial(matmul, precision="default", implementation="ffi")
-    operands = _operands(row.batch, row.m, row.n, row.k, row.dtype)
+    operands = operand_shapes(row.batch, row.m, row.n, row.k, row.dtype)
     if row.sparse:
         return find_jobs(multiply, jax.eval_shape(_as_sparse, *operands))
-    return find_jobs(multiply, operands, {"preferred_element_type": _RESULT_DTYPES[row.dtype]})
+    return find_jobs(multiply, operands, {"preferred_element_type": RESULT_DTYPES[row.dtype]})
 
 
 def _import_row(row: Row, tuner: Tuner) -> Import:
@@ -124,7 +111,7 @@ def _settings_of(row: Row) -> Settings:
         return {"configuration": row.algo_id}
     if row.stages == -1:
         raise StaleError(f"{row.algo_id} is an id of cublasGemmEx, which cuBLASLt cannot replay")
-    values = {name: getattr(row, name) or 0 for name in _SHARED_FIELDS}
+    values = {name: getattr(row, name) or 0 for name in SHARED_FIELDS}
     if values["split_k"] in (0, 1):
         values |= {"split_k": 1, "reduction_scheme": 0}
     return {"algorithm": Configuration(row.algo_id, **values).without_defaults()}
@@ -140,36 +127,3 @@ def _try_algorithm(row: Row, job: Job, tuner: Tuner) -> tuple[str, str]:
         raise StaleError(f"algorithm {row.algo_id} is dropped, as {tried.dropped}")
     times = f"{tried.microseconds:.1f} µs, and XLA {xla.microseconds:.1f} µs"
     return outcome.implementation, f"algorithm {row.algo_id} is accurate here; it takes {times}"
-
-
-def row_of(entry: Entry) -> Row:
-    """Raises ValueError, with the cause, where the format cannot say what the entry does."""
-    way, problem = entry.first("ffi"), entry.key.problem
-    sizes = {name: int(size) for name, size in re.findall(r"\b([bmnk])=([1-9]\d{0,9})\b", problem)}
-    batch, m, n, k = (sizes.get(name, 1) for name in "bmnk")
-    dtypes = [dtype for dtype in _RESULT_DTYPES if _plain_key(batch, m, n, k, dtype) == problem]
-    if entry.key.operation != "matmul" or not dtypes:
-        raise ValueError("the format has only plain products [M,K] @ [K,N]")
-    if way is None or way.settings == GEMV:
-        raise ValueError("it has no algorithm of cuBLASLt's")
-    if set(way.settings) != {"algorithm"}:
-        raise ValueError("its algorithm is for padded or transposed operands")
-    try:
-        configuration = configuration_in(way.settings)
-    except StaleError as error:
-        raise ValueError(str(error)) from None
-    return Row(
-        *(batch, m, n, k, dtypes[0], configuration.id),
-        sparse=False,
-        milliseconds=way.microseconds / 1000,
-        # A table does not record what is needed. FasterTransformer has this much, too.
-        workspace_bytes=MAX_WORKSPACE_BYTES,
-        **{name: getattr(configuration, name) for name in _SHARED_FIELDS},
-    )
-
-
-def _plain_key(batch: int, m: int, n: int, k: int, dtype: np.dtype) -> str:
-    labels = (0, 1, 3), (0, 3, 2), (0, 1, 2)
-    product = Product(*labels, _RESULT_DTYPES[dtype], resolve_precision("default"))
-    operands = _operands(batch, m, n, k, dtype)
-    return problem_key(Problem.of(product, operands, [range(3), range(3)]))
