@@ -38,6 +38,19 @@ def test_resnet_takes_the_same_step_on_both_kinds_of_layers():
     assert cells["xla"].loss == pytest.approx(np.log(1000), rel=0.05)
 
 
+@pytest.mark.parametrize("spoilt", range(5))
+def test_each_of_resnet_s_results_is_checked(spoilt):
+    row = model("resnet").resnet_row(model("resnet").Size())
+    errors = [0.1 if index == spoilt < 3 else index == spoilt for index in range(5)]
+    faulty = dataclasses.replace(
+        row,
+        make_operands=lambda: (np.ones((), np.float32),),
+        baseline=lambda x: [x] * 5,
+        ours=lambda x: [x * (1 - error) for error in errors],
+    )
+    assert measure(faulty, None).cells["default"].wrong
+
+
 def test_the_full_models_have_their_published_sizes():
     resnet, llama = model("resnet"), model("llama")
 

@@ -33,11 +33,11 @@ class Size(NamedTuple):
     def head_size(self) -> int:
         return self.width // self.heads
 
-    @property
-    def forward_flops(self) -> int:
-        """Causal attention does half of each of its two products."""
+    def forward_flops(self, density: float) -> int:
+        """At FP8's rate. Causal attention does half of two products, at half that rate."""
         columns = 3 * self.hidden + 2 * self.width + 2 * self.shared_heads * self.head_size
-        return 2 * self.sequences * self.length * self.width * (columns + self.length)
+        tokens = self.sequences * self.length
+        return round(2 * tokens * self.width * (density * columns + 2 * self.length))
 
 
 def _rotated(x: jax.Array) -> jax.Array:
@@ -118,15 +118,15 @@ def llama_rows(size: Size) -> list[Row]:
     name = f"Llama-3-8B layer, {size.sequences}x{size.length} tokens"
     return [
         _row(
-            f"{name}, fp8_row and gradient",
+            f"{name} and gradient, fp8_row against bf16",
             _both_passes,
-            3 * size.forward_flops,
+            3 * size.forward_flops(1),
             functools.partial(_operands, size, False, {"recipe": "fp8_row"}),
         ),
         _row(
-            f"{name}, sparse fp8",
+            f"{name}, sparse fp8 against bf16",
             _forward,
-            size.forward_flops // 2,
+            size.forward_flops(0.5),
             functools.partial(_operands, size, True, sparse),
         ),
     ]

@@ -1,6 +1,7 @@
 """Measures one row: compiles its contenders, checks their results, and then times them."""
 
 import dataclasses
+import operator
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -54,9 +55,10 @@ def measure(row: Row, torch: Any | None) -> Measurement:
         for name, contender in list(contenders.items()):
             results = contender.wait(contender.launch(0))
             results = as_jax(results) if name == "pytorch" else results
-            cells[name].distance = error = _distance(row, results, expected)
+            cells[name].distance = max(errors := _distances(row, results, expected))
             cells[name].loss = float(results[0]) if row.is_training_step else None
-            cells[name].wrong = not error <= row.kind.tolerance
+            limits = row.tolerances or [row.kind.tolerance] * len(errors)
+            cells[name].wrong = not all(map(operator.le, errors, limits))
             if cells[name].wrong and name != "xla":
                 del contenders[name]
         moved = count_bytes(jax.tree.leaves([sets[0], expected])) + row.reread_bytes
@@ -71,15 +73,15 @@ def measure(row: Row, torch: Any | None) -> Measurement:
     return Measurement(row.name, timings.clock, "+".join(sorted(runners)), floor * 1e6, cells)
 
 
-def _distance(row: Row, results: Any, expected: Any) -> float:
+def _distances(row: Row, results: Any, expected: Any) -> list[float]:
     if row.has_kinks:
-        return max(float(_overall_distance(*pair)) for pair in zip(results, expected, strict=True))
+        return [float(_overall_distance(*pair)) for pair in zip(results, expected, strict=True)]
     results, expected = jax.tree.leaves(results), jax.tree.leaves(expected)
     if row.is_training_step:
-        return max(float(_scaled_distance(*pair)) for pair in zip(results, expected, strict=True))
+        return [float(_scaled_distance(*pair)) for pair in zip(results, expected, strict=True)]
     if results[0].dtype != expected[0].dtype:
         expected = [each.astype(jnp.float32) for each in expected]
-    return float(distance(results, expected))
+    return [float(distance(results, expected))]
 
 
 @jax.jit

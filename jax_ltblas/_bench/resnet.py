@@ -11,12 +11,14 @@ import optax
 from flax import nnx
 
 from jax_ltblas._bench.flax_models import normal, packed, with_random_weights
-from jax_ltblas._bench.row import Kind, Row
+from jax_ltblas._bench.matmul_rows import KINDS
+from jax_ltblas._bench.row import Row
 from jax_ltblas._core.dtypes import BF16, F32
 from jax_ltblas.nnx import BatchNorm, Linear
 
-# Rounding moves elements across fifty ReLUs' kinks, so right gradients differ by over a tenth.
-_KIND = Kind(BF16, "default", BF16, 0.3)
+# Of `_step`'s results. Rounding moves elements across fifty ReLUs' kinks, so right gradients differ
+# by over a tenth.
+_TOLERANCES = 2e-3, 5e-3, 5e-3, 0.35, 0.35
 _CLASSES = 1000
 # Of one 224×224 image's forward pass.
 _FLOPS = 8.2e9
@@ -101,7 +103,10 @@ def _step(packed_model: Callable[[], ResNet], velocity: Any, images: Any, labels
     value, gradients = nnx.value_and_grad(loss)(model := packed_model())
     updates, velocity = _OPTIMISER.update(jax.tree.leaves(gradients), velocity)
     parameters = optax.apply_updates(jax.tree.leaves(nnx.state(model, nnx.Param)), updates)
-    return value, parameters, velocity, jax.tree.leaves(nnx.state(model, nnx.BatchStat))
+    moments, velocities = nnx.state(model, nnx.BatchStat), jax.tree.leaves(velocity)
+    # Checked together, the kernels' velocities would hide those of the scales and biases.
+    kernels, vectors = ([v for v in velocities if (v.ndim > 1) == each] for each in (True, False))
+    return value, parameters, jax.tree.leaves(moments), kernels, vectors
 
 
 def _operands(size: Size) -> tuple[Any, ...]:
@@ -119,7 +124,7 @@ def resnet_row(size: Size) -> Row:
     """The loss, its gradient, the running moments, and an update by SGD with momentum."""
     return Row(
         f"ResNet-50 step, batch {size.batch}",
-        _KIND,
+        KINDS["bf16"],
         (),
         round(3 * size.batch * _FLOPS),
         lambda flaxs, _, *rest: _step(flaxs, *rest),
@@ -127,5 +132,6 @@ def resnet_row(size: Size) -> Row:
         pytorch=None,
         is_training_step=True,
         has_kinks=True,
+        tolerances=_TOLERANCES,
         make_operands=functools.partial(_operands, size),
     )

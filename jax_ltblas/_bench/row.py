@@ -36,6 +36,8 @@ class Row:
     is_training_step: bool = False
     # If so, two right results may differ outright in the few elements at a ReLU's kink.
     has_kinks: bool = False
+    # With kinks, a tolerance for each result in place of the kind's.
+    tolerances: tuple[float, ...] | None = None
     # What must be read again, beyond each operand and result moving once; less any that is unread.
     reread_bytes: int = 0
     rounds: int = ROUNDS

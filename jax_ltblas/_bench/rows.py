@@ -25,8 +25,8 @@ HEADLINE_NAMES = (
     "inverse f32 65536 of 16x16",
     "GPT-2 step, vocabulary 50257",
     "ResNet-50 step, batch 128",
-    "Llama-3-8B layer, 1x8192 tokens, fp8_row and gradient",
-    "Llama-3-8B layer, 1x8192 tokens, sparse fp8",
+    "Llama-3-8B layer, 1x8192 tokens and gradient, fp8_row against bf16",
+    "Llama-3-8B layer, 1x8192 tokens, sparse fp8 against bf16",
 )
 
 

@@ -21,6 +21,9 @@ from jax_ltblas._cli.arguments import add_shapes
 from jax_ltblas._cli.environment import describe_environment, format_environment
 from jax_ltblas._core.listing import printable
 
+# Enough for all the standard rows.
+_MOST_NAMES = 120
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shapes(parser, "time these products, not the standard rows", required=False)
@@ -57,7 +60,9 @@ def _select_rows(arguments: argparse.Namespace) -> list[Row]:
     texts = [text.lower().replace("×", "x") for text in arguments.filter or [""]]
     kept = [row for row in rows if any(text in row.name.lower() for text in texts)]
     if not kept:
-        names = "; ".join(row.name for row in rows[:50])
+        names = "; ".join(row.name for row in rows[:_MOST_NAMES]) + "; …" * (
+            len(rows) > _MOST_NAMES
+        )
         raise ValueError(f"no row's name contains {' or '.join(map(repr, texts))}. Names: {names}")
     return kept
 
