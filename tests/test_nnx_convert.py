@@ -119,6 +119,72 @@ def test_layers_that_may_compute_something_else_are_skipped():
     }
 
 
+def tied_to_an_embedding(layer):
+    embedding = nnx.Embed(64, 64, rngs=nnx.Rngs(1))
+    layer.kernel = embedding.embedding
+    return nnx.Sequential(layer, embedding.attend), embedding
+
+
+@pytest.mark.parametrize(
+    ("wrap", "why"),
+    [
+        (lambda layer: [nnx.SpectralNorm(layer, rngs=nnx.Rngs(1))], "a SpectralNorm rewrites"),
+        (lambda layer: [nnx.WeightNorm(layer, rngs=nnx.Rngs(1))], "a WeightNorm rewrites"),
+        (tied_to_an_embedding, "tied to a dense Embed's"),
+    ],
+)
+def test_a_kernel_that_others_need_stays_dense(wrap, why):
+    flaxs, ours = (wrap(nnx.Linear(64, 64, rngs=nnx.Rngs(0))) for _ in range(2))
+    assert why in str(lt.nnx.convert(ours, quantize=jnp.int8))
+    assert_close(ours[0](X), flaxs[0](X))
+
+
+def test_layers_stacked_along_another_axis_stay_dense():
+    make = nnx.vmap(lambda key: nnx.Linear(8, 8, rngs=nnx.Rngs(key)), out_axes=1)
+    (entry,) = lt.nnx.convert(make(jax.random.split(jax.random.key(0), 3)), quantize=jnp.int8)
+    assert "stack layers along axis 0" in entry.reason
+
+
+def test_an_attribute_of_the_user_s_is_not_overwritten():
+    layer = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+    layer.activation = "mine"
+    assert lt.nnx.convert(layer)[0].action == "skipped"
+    assert layer.activation == "mine"
+
+
+def test_a_transform_s_argument_is_refused_but_its_clone_is_not():
+    layer = nnx.Linear(64, 8, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=r"argument of nnx\.jit"):
+        nnx.jit(converted)(layer)
+    narrow = nnx.jit(lambda layer: converted(nnx.clone(layer), quantize=jnp.int8))(layer)
+    assert_close(narrow(X), layer(X), 0.02)
+
+
+def test_the_report_is_not_taken_for_the_model():
+    with pytest.raises(TypeError, match="changes in place"):
+        lt.nnx.convert(Model())(X)
+
+
+@pytest.mark.parametrize("quantize_inputs", [False, True])
+def test_tensor_parallel_attention_projections(quantize_inputs):
+    explicit = (jax.sharding.AxisType.Explicit,) * 2
+    with jax.set_mesh(jax.make_mesh((2, 4), ("d", "m"), explicit, devices=jax.devices("cpu"))):
+        into = nnx.LinearGeneral(64, (4, 32), rngs=nnx.Rngs(0))
+        out = nnx.LinearGeneral((4, 32), 64, axis=(-2, -1), rngs=nnx.Rngs(1))
+        into.kernel.set_value(jax.device_put(into.kernel[...], jax.P(None, "m")))
+        out.kernel.set_value(jax.device_put(out.kernel[...], jax.P("m")))
+
+        def project(into, out, x):
+            return out(into(x, out_sharding=jax.P("d", "m", None)), out_sharding=jax.P("d", None))
+
+        x = jax.device_put(X[0], jax.P("d"))
+        expected = nnx.jit(project)(into, out, x)
+        lt.nnx.convert([into, out], quantize=jnp.int8, quantize_inputs=quantize_inputs)
+        actual = nnx.jit(project)(into, out, x)
+    assert actual.sharding == expected.sharding
+    assert_close(actual, expected, 0.03)
+
+
 FROZEN = {
     "int8 weights": {"quantize": jnp.int8},
     "int8": {"quantize": jnp.int8, "quantize_inputs": True},
@@ -177,6 +243,7 @@ def test_what_is_not_frozen_still_trains():
 def test_a_recipe_trains_in_8_bits():
     flaxs, ours = Model(), Model()
     assert actions(lt.nnx.convert(ours, recipe="int8_row"))["attention.out"] == "trainable"
+    assert actions(lt.nnx.convert(ours))["attention.out"] == "trainable"
     step = nnx.jit(nnx.grad(loss))
     actual, expected = (step(m, X)["attention"]["out"]["kernel"][...] for m in (ours, flaxs))
     assert 1e-3 < relative_error(actual, np.float64(expected)) < 0.1
@@ -222,7 +289,7 @@ def test_a_converted_layer_pickles():
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"sparsify": True}, r"unchanged, as in attention\.key, sparsify: w\[0:4, 0\] has 4"),
+        ({"sparsify": True}, r"(?s)w\[0:4, 0\] has 4.*in attention\.key, .*unchanged"),
         ({"weights": "mlp", "quantize": jnp.int8}, "selects the kernel of no Linear"),
         ({"weights": nnx.PathContains("mlp")}, "weights goes with"),
         ({"quantize": True}, "quantize must be int8"),

@@ -1,16 +1,16 @@
 """`convert`."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 from flax import nnx
 from jax.typing import DTypeLike
 
 from jax_ltblas._arrays.arguments import Block
 from jax_ltblas._choice.report import Report
-from jax_ltblas.nnx._request import checked_request
-from jax_ltblas.nnx._swaps import Planner, has_kernel
+from jax_ltblas.nnx._obstacles import Freezable, has_kernel, refuse_if_lent_to_a_transform
+from jax_ltblas.nnx._request import Request, checked_request
+from jax_ltblas.nnx._swaps import Planner
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +24,11 @@ class Conversion:
 
     def _cells(self) -> tuple[str, ...]:
         return self.action, self.layer, self.path
+
+
+class ConversionReport(Report[Conversion]):
+    def __call__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("this is convert's report, not the model, which convert changes in place")
 
 
 def convert(
@@ -57,45 +62,53 @@ def convert(
         `"sparse"`, `"trainable"` or `"skipped"`.
     """
     request = checked_request(quantize, block, quantize_inputs, sparsify, prune, recipe)
-    layers = list(_layers(model))
-    selects = nnx.filterlib.to_predicate(weights)
-    selected = [
-        has_kernel(layer) and selects((*path, "kernel"), layer.kernel) for path, layer in layers
-    ]
-    if request.is_empty and weights is not ...:
-        raise ValueError("convert: weights goes with quantize, sparsify or recipe")
-    if not request.is_empty and not any(selected):
-        raise ValueError(
-            f"convert: weights={weights!r} selects the kernel of no Linear or LinearGeneral. To "
-            "select by name, use nnx.PathContains(name)."
-        )
-
-    planner, swaps, entries = Planner(request), [], []
-    for (path, layer), is_selected in zip(layers, selected, strict=True):
-        name = ".".join(map(str, path)) or "(the model)"
-        try:
-            swaps.append(swap := planner.plan(layer, is_selected))
-        except ValueError as error:
-            raise ValueError(f"convert: the model is unchanged, as in {name}, {error}") from error
-        entries.append(Conversion(name, type(layer).__name__, swap.action, swap.reason))
-
-    # The layers stay the same objects, so whatever else refers to them sees the change.
-    for (_, layer), swap in zip(layers, swaps, strict=True):
-        for attribute, value in (swap.attributes or {}).items():
-            setattr(layer, attribute, value)
-        if swap.new_class is not None:
-            object.__setattr__(layer, "__class__", swap.new_class)
-    skipped = sum(entry.action == "skipped" for entry in entries)
-    return Report(entries, f"Layers converted: {len(entries) - skipped}. Skipped: {skipped}.")
-
-
-def _layers(model: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    modules = [each for each in nnx.iter_graph(model) if isinstance(each[1], nnx.Module)]
-    if not modules:
+    found = [each for each in nnx.iter_graph(model) if isinstance(each[1], nnx.Module)]
+    if not (modules := [module for _, module in found]):
         raise TypeError(
             f"convert: model must be or hold a flax.nnx.Module, not {type(model).__name__}. For "
             "Linen and Equinox, use lt.accelerate."
         )
-    for path, module in modules:
-        if any(isinstance(value, nnx.Variable) for value in vars(module).values()):
-            yield path, module
+    refuse_if_lent_to_a_transform(modules)
+    layers = {path: module for path, module in found if _has_variables(module)}
+    selected = _select(layers, weights, request)
+
+    planner = Planner(request, Freezable(modules, list(selected.values())))
+    swaps, entries = [], []
+    for path, layer in layers.items():
+        name = ".".join(map(str, path)) or "(the model)"
+        try:
+            swaps.append(swap := planner.plan(layer, path in selected))
+        except Exception as error:
+            error.add_note(f"convert met this in {name}, and leaves the model unchanged.")
+            raise
+        entries.append(Conversion(name, type(layer).__name__, swap.action, swap.reason))
+
+    # The layers stay the same objects, so whatever else refers to them sees the change.
+    for layer, swap in zip(layers.values(), swaps, strict=True):
+        for attribute, value in swap.attributes.items():
+            setattr(layer, attribute, value)
+        object.__setattr__(layer, "__class__", swap.new_class)
+    skipped = sum(entry.action == "skipped" for entry in entries)
+    footer = f"Layers converted: {len(entries) - skipped}. Skipped: {skipped}."
+    return ConversionReport(entries, footer)
+
+
+def _has_variables(module: Any) -> bool:
+    return any(isinstance(value, nnx.Variable) for value in vars(module).values())
+
+
+def _select(layers: dict[Any, Any], weights: Any, request: Request) -> dict[Any, Any]:
+    if request.is_empty and weights is not ...:
+        raise ValueError("convert: weights goes with quantize, sparsify or recipe")
+    selects = nnx.filterlib.to_predicate(weights)
+    selected = {
+        path: layer
+        for path, layer in layers.items()
+        if has_kernel(layer) and selects((*path, "kernel"), layer.kernel)
+    }
+    if not request.is_empty and not selected:
+        raise ValueError(
+            f"convert: weights={weights!r} selects the kernel of no Linear or LinearGeneral. To "
+            "select by name, use nnx.PathContains(name)."
+        )
+    return selected

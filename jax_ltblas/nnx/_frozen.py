@@ -1,6 +1,7 @@
 """Layers whose kernel has become a `Quantized` or `Sparse` matrix `[K, N]`."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -33,6 +34,14 @@ class Freezing:
             # The layer would convert it at each call, which a compressed weight does not allow.
             w = w.astype(layer_dtype)
         return sparsify(w) if self.sparsifies else w
+
+
+def matrix_shape(layer: Any) -> tuple[int, ...] | None:
+    """Of a dense kernel, as `[*stack, K, N]`. None if it does not end in the layer's features."""
+    inputs, outputs = (np.ravel(each).tolist() for each in (layer.in_features, layer.out_features))
+    shape, rank = layer.kernel.get_value().shape, len(inputs + outputs)
+    fits = list(shape[-rank:]) == inputs + outputs
+    return (*shape[:-rank], math.prod(inputs), math.prod(outputs)) if fits else None
 
 
 def is_frozen(layer: Any) -> bool:

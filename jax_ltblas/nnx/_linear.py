@@ -78,8 +78,17 @@ class LinearGeneral(nnx.LinearGeneral):
         with options(implementation=self.implementation):
             if not is_frozen(self):
                 return super().__call__(inputs, out_sharding)
-            y = frozen_product(self, self._as_rows(inputs), None, None)
+            y = frozen_product(
+                self, self._as_rows(inputs), None, self._merged(inputs, out_sharding)
+            )
         return lax.reshape(y, (*y.shape[:-1], *self.out_features), out_sharding=out_sharding)
+
+    def _merged(self, inputs: jax.Array, sharding: Any) -> Any:
+        """For the result while its features are one axis, split as the first of them is."""
+        rank = inputs.ndim - len(self.axis) + 1
+        if isinstance(sharding, jax.NamedSharding):
+            return sharding.update(spec=self._merged(inputs, sharding.spec))
+        return None if sharding is None else sharding.update(partitions=tuple(sharding)[:rank])
 
     def _as_rows(self, inputs: jax.Array) -> jax.Array:
         """Flax pairs the kernel's axes with these in ascending order."""
