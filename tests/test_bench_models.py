@@ -1,4 +1,4 @@
-"""The benchmark's Flax models at small sizes, and its chart."""
+"""The benchmark's Flax models and their parts at small sizes, and its chart."""
 
 import dataclasses
 import importlib
@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from jax_ltblas._bench import chart
+from jax_ltblas._bench.activation_rows import activation_row
 from jax_ltblas._bench.measure import Cell, Measurement, measure
 from jax_ltblas._bench.rows import HEADLINE_NAMES, standard_rows
 from jax_ltblas._cli.main import main
@@ -68,6 +69,12 @@ def test_llama_in_8_bits_stays_near_bf16(index):
     row = llama.llama_rows(llama.Size(128, 256, 4, 2, 2, 32))[index]
     cell = measure(dataclasses.replace(row, rounds=1), None).cells["default"]
     assert 0.01 < cell.distance < row.kind.tolerance
+
+
+@pytest.mark.parametrize("after_norm", [False, True])
+def test_activations_quantise_as_in_plain_jnp(after_norm):
+    row = dataclasses.replace(activation_row(256, 512, after_norm), rounds=1)
+    assert measure(row, None).cells["default"].distance < row.kind.tolerance
 
 
 def test_the_chart_s_rows_exist():

@@ -2,6 +2,7 @@
 
 import warnings
 
+from jax_ltblas._bench.activation_rows import activation_rows
 from jax_ltblas._bench.batch_norm_rows import batch_norm_rows
 from jax_ltblas._bench.blas_rows import blas_rows
 from jax_ltblas._bench.gpt2 import gpt2_rows
@@ -34,6 +35,7 @@ def standard_rows() -> list[Row]:
     return [
         *product_rows(),
         *quantized_rows(),
+        *activation_rows(),
         *sparse_rows(),
         *batch_norm_rows(),
         *inverse_rows(),
