@@ -9,7 +9,10 @@ import pytest
 from jax import lax
 
 import jax_ltblas as lt
+from jax_ltblas._core.options import resolve_options
+from jax_ltblas._ops.matmul.labelling import Request
 from jax_ltblas._ops.sparse import strategy
+from jax_ltblas._ops.sparse.products import runs_sparse
 
 from support.collectives import collectives
 from support.jaxprs import count
@@ -141,6 +144,15 @@ def test_what_the_library_lacks_takes_the_dense_path(way, name):
         result, expected = (lt.matmul(x, each, **keywords) for each in (lt.sparsify(w), w))
         assert result.dtype == expected.dtype
         np.testing.assert_array_equal(wide(result), wide(expected))
+
+
+# At the second depth, a short last group makes 2**17 terms, each of up to 2**14.
+@pytest.mark.parametrize(("depth", "is_sparse"), [(2**18 - 3, True), (2**18 - 2, False)])
+def test_int8_sums_that_could_overflow_take_the_dense_path(depth, is_sparse):
+    with running("replay"):
+        w = jax.block_until_ready(lt.sparsify(weight((depth, 1), INT8)))
+        request, options = Request.of(None, None, None), resolve_options(None)
+        assert runs_sparse(tokens((1, depth), INT8), w, request, options) == is_sparse
 
 
 @pytest.mark.gpu

@@ -44,7 +44,7 @@ def runs_sparse(x: Any, w: Sparse, request: Request, options: Options) -> bool:
     has_one_scale_along_k = x.block[1] is None or x.block[1] >= storage.depth
     # The library's FP8 sums have fewer bits than a higher precision promises.
     sums_well = (
-        storage.depth <= 2 * MAX_INT8_DEPTH if w.dtype == I8 else request.precision == DEFAULT
+        storage.depth < 2 * MAX_INT8_DEPTH if w.dtype == I8 else request.precision == DEFAULT
     )
     return x._values.dtype == w.dtype and has_one_scale_along_k and sums_well
 
