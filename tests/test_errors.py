@@ -63,6 +63,7 @@ def test_dot_general(numbers):
         (lambda: lt.linear(A * 1j, B, activation="relu"), TypeError, "real product"),
         (lambda: lt.gemm(A[0], B), ValueError, "a must have at least two axes"),
         (lambda: lt.gemm(A, B, trans_b=True), TypeError, r"b: float32\[3,4\]"),
+        (lambda: lt.gemm(A, B, trans_a="N"), TypeError, "trans_a must be True or False, not 'N'"),
         (lambda: lt.gemm(A, B, np.ones((2, 5))), TypeError, r"c: float32\[2,5\]"),
         (lambda: lt.gemm(A, B, np.ones((7, 2, 4))), ValueError, "c of shape"),
         (lambda: lt.gemm(A, B, alpha=np.ones(4)), ValueError, "alpha must be a scalar"),

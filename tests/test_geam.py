@@ -266,6 +266,7 @@ def test_inside_shard_map(place):
             "a transposed b must have at least two axes",
         ),
         ([(2, 3)], {"alpha": np.ones(2)}, ValueError, "geam: alpha must be a scalar"),
+        ([(2, 2)] * 2, {"trans_b": "N"}, TypeError, "geam: trans_b must be True or False, not 'N'"),
         ([(2, 3)] * 2, {"beta": 1j}, TypeError, "beta is complex64, which the float32 sum"),
     ],
 )

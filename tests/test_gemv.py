@@ -178,6 +178,7 @@ def test_a_large_f32_matrix_keeps_full_precision(way, shape):
         ([(2, 3), (2,)], {}, ValueError, r"gemv\(a: float32\[2,3\], x: float32\[2\]\)"),
         ([(2, 3), (3,), (4, 2)], {}, ValueError, r"gemv: y of shape \(4, 2\) does not broadcast"),
         ([(2, 3), (3,)], {"alpha": np.ones(2)}, ValueError, "gemv: alpha must be a scalar"),
+        ([(2, 2), (2,)], {"trans": "N"}, TypeError, "gemv: trans must be True or False, not 'N'"),
         ([(2, 3), (3,)], {"alpha": 1j}, TypeError, "alpha is complex64.*convert the operands(?!,)"),
     ],
 )

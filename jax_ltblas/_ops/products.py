@@ -12,7 +12,7 @@ from jax_ltblas._core import jax_internals
 from jax_ltblas._core.errors import naming_operands
 from jax_ltblas._core.operands import as_operand, dispatch
 from jax_ltblas._core.options import Implementation, Options, resolve_options
-from jax_ltblas._ops.matmul.arguments import as_scale, check_activation, with_epilogue
+from jax_ltblas._ops.matmul.arguments import as_scale, as_transpose, check_activation, with_epilogue
 from jax_ltblas._ops.matmul.labelling import (
     Contraction,
     OutSharding,
@@ -137,7 +137,7 @@ def gemm(
     bias = None if bias is None else as_operand("gemm", "bias", bias)
     alpha, beta = as_scale("gemm", "alpha", alpha), as_scale("gemm", "beta", beta)
     check_activation("gemm", activation)
-    transposes = bool(trans_a), bool(trans_b)
+    transposes = as_transpose("gemm", "trans_a", trans_a), as_transpose("gemm", "trans_b", trans_b)
     request = Request.of(precision, preferred_element_type, None)
     options = resolve_options(implementation)
     return dispatch(_gemm, a, b, transposes, activation, request, options, alpha, c, beta, bias)
@@ -162,8 +162,9 @@ def gemv(
     a, x = as_operand("gemv", "a", a), as_operand("gemv", "x", x)
     y = None if y is None else as_operand("gemv", "y", y)
     alpha, beta = as_scale("gemv", "alpha", alpha), as_scale("gemv", "beta", beta)
+    trans = as_transpose("gemv", "trans", trans)
     request, options = Request.of(precision, None, None), resolve_options(implementation)
-    return dispatch(_gemv, a, x, bool(trans), request, options, alpha, y, beta)
+    return dispatch(_gemv, a, x, trans, request, options, alpha, y, beta)
 
 
 def _matmul(a: jax.Array, b: jax.Array, request: Request, options: Options) -> jax.Array:

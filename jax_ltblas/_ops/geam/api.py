@@ -15,7 +15,7 @@ from jax_ltblas._core.options import Implementation, Options, resolve_options
 from jax_ltblas._ops.geam.plain import oriented
 from jax_ltblas._ops.geam.primitive import add_up
 from jax_ltblas._ops.geam.summands import Summand, swapped_if
-from jax_ltblas._ops.matmul.arguments import as_scale, check_kinds
+from jax_ltblas._ops.matmul.arguments import as_scale, as_transpose, check_kinds
 
 
 def geam(
@@ -38,8 +38,10 @@ def geam(
     a = as_operand("geam", "a", a)
     b = None if b is None else as_operand("geam", "b", b)
     alpha, beta = as_scale("geam", "alpha", alpha), as_scale("geam", "beta", beta)
+    trans_a = as_transpose("geam", "trans_a", trans_a)
+    trans_b = as_transpose("geam", "trans_b", trans_b)
     options = resolve_options(implementation)
-    return dispatch(_geam, options, a, bool(trans_a), alpha, b, bool(trans_b), beta)
+    return dispatch(_geam, options, a, trans_a, alpha, b, trans_b, beta)
 
 
 def matrix_transpose(a: ArrayLike, *, implementation: Implementation | None = None) -> jax.Array:

@@ -26,6 +26,13 @@ def check_activation(operation: str, activation: Any) -> None:
         )
 
 
+def as_transpose(operation: str, name: str, flag: Any) -> bool:
+    # BLAS's "N" is true to Python, and would transpose a square matrix with no error.
+    if isinstance(flag, str | bytes):
+        raise TypeError(f"{operation}: {name} must be True or False, not {flag!r}")
+    return bool(flag)
+
+
 def as_scale(operation: str, name: str, scale: Any) -> Any:
     """None for one, a Python number for a constant, else a scalar array."""
     if isinstance(scale, np.generic | np.ndarray) and scale.ndim == 0:
