@@ -1,4 +1,6 @@
+import collections
 import os
+import zlib
 
 # Several workers share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -30,6 +32,22 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail GPU tests that would skip")
+    parser.addoption("--sample", type=int, metavar="N", help="run at most N cases of each test")
+
+
+def pytest_collection_modifyitems(config, items):
+    if (most := config.getoption("sample")) is None:
+        return
+    # GPU cases count apart, or their skips would use up the sample.
+    families = collections.defaultdict(list)
+    for item in items:
+        families[item.path, item.originalname, bool(item.get_closest_marker("gpu"))].append(item)
+    dropped = set()
+    for cases in families.values():
+        cases.sort(key=lambda item: zlib.crc32(item.name.encode()))
+        dropped.update(cases[most:])
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_runtest_setup(item):
