@@ -28,8 +28,11 @@ namespace {
 
 nb::dict Handlers() {
   nb::dict capsules;
-  for (const auto& [name, handler] : kTargets) {
-    capsules[name] = nb::capsule(reinterpret_cast<void*>(handler));
+  for (const auto& [name, initialize, execute] : kTargets) {
+    nb::dict stages;
+    if (initialize) stages["initialize"] = nb::capsule(reinterpret_cast<void*>(initialize));
+    stages["execute"] = nb::capsule(reinterpret_cast<void*>(execute));
+    capsules[name] = stages;
   }
   return capsules;
 }
@@ -162,7 +165,7 @@ nb::dict CountsSoFar() {
 
 NB_MODULE(_jax_ltblas, module) {
   module.attr("ffi_version") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
-  module.def("handlers", ltblas::Handlers, "XLA FFI handlers, as capsules by target name.");
+  module.def("handlers", ltblas::Handlers, "XLA FFI handlers, as capsules by target and stage.");
   module.def("load_cublaslt", ltblas::LoadCublasLt,
              "Opens the first of these libraries that is to be had; gives its path and version.");
   module.def("load_cublas", ltblas::LoadCublas, "As load_cublaslt, for cuBLAS.");

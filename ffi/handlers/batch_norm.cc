@@ -92,8 +92,8 @@ BatchNormBackward ReadBackward(Reader& reader) {
 }
 
 template <const char* kTarget, auto ReadBuffers>
-ffi::Error BatchNorm(driver::CUstream stream, int32_t device, ffi::RemainingArgs operands,
-                     ffi::RemainingRets results, ffi::Dictionary dictionary) {
+ffi::Error BatchNorm(const Stage& stage, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                     ffi::Dictionary dictionary) {
   const XlaAttributes attributes(dictionary);
   const auto read_problem = [&] { return ReadBatchNormProblem(attributes); };
   return Guard(kTarget, read_problem, [&](const BatchNormProblem& problem) {
@@ -102,7 +102,9 @@ ffi::Error BatchNorm(driver::CUstream stream, int32_t device, ffi::RemainingArgs
     reader.buffers.RequireAllRead();
     const auto epsilon = attributes.Read<double>("epsilon");
     Require(epsilon >= 0, "epsilon = ", epsilon, " is not a number of at least zero");
-    LaunchBatchNorm(device, problem, epsilon, buffers, stream);
+    stage.Run(problem, [&](driver::CUstream stream) {
+      LaunchBatchNorm(stage.device(), problem, epsilon, buffers, stream);
+    });
   });
 }
 

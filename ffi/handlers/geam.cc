@@ -30,8 +30,8 @@ GeamProblem ReadProblem(const XlaAttributes& attributes, const BufferReader& rea
   };
 }
 
-ffi::Error Geam(driver::CUstream stream, int32_t device, ffi::RemainingArgs operands,
-                ffi::RemainingRets results, ffi::Dictionary dictionary) {
+ffi::Error Geam(const Stage& stage, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                ffi::Dictionary dictionary) {
   const XlaAttributes attributes(dictionary);
   BufferReader reader(operands, results);
   const auto read_problem = [&] { return ReadProblem(attributes, reader); };
@@ -49,8 +49,11 @@ ffi::Error Geam(driver::CUstream stream, int32_t device, ffi::RemainingArgs oper
     buffers.c = reader.Result("C", problem.type, problem.elements());
     const Workspace workspace = reader.WorkspaceResult();
     reader.RequireAllRead();
-    LaunchGeam({device, stream, workspace.data, workspace.bytes, problem.scales_on_device}, problem,
-               buffers);
+    stage.Run(problem, [&](driver::CUstream stream) {
+      LaunchGeam(
+          {stage.device(), stream, workspace.data, workspace.bytes, problem.scales_on_device},
+          problem, buffers);
+    });
   });
 }
 

@@ -28,8 +28,8 @@ GemvProblem ReadProblem(const XlaAttributes& attributes) {
   };
 }
 
-ffi::Error Gemv(driver::CUstream stream, int32_t device, ffi::RemainingArgs operands,
-                ffi::RemainingRets results, ffi::Dictionary dictionary) {
+ffi::Error Gemv(const Stage& stage, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                ffi::Dictionary dictionary) {
   const XlaAttributes attributes(dictionary);
   const auto read_problem = [&] { return ReadProblem(attributes); };
   return Guard("ltblas_gemv", read_problem, [&](const GemvProblem& problem) {
@@ -52,8 +52,11 @@ ffi::Error Gemv(driver::CUstream stream, int32_t device, ffi::RemainingArgs oper
     }
     const Workspace workspace = reader.WorkspaceResult();
     reader.RequireAllRead();
-    LaunchGemv({device, stream, workspace.data, workspace.bytes, problem.scales_on_device}, problem,
-               buffers);
+    stage.Run(problem, [&](driver::CUstream stream) {
+      LaunchGemv(
+          {stage.device(), stream, workspace.data, workspace.bytes, problem.scales_on_device},
+          problem, buffers);
+    });
   });
 }
 

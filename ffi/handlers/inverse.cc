@@ -34,19 +34,21 @@ InverseBuffers ReadBuffers(const InverseProblem& problem, BufferReader& reader) 
   };
 }
 
-ffi::Error Inverse(driver::CUstream stream, int32_t device, ffi::RemainingArgs operands,
-                   ffi::RemainingRets results, ffi::Dictionary dictionary) {
+ffi::Error Inverse(const Stage& stage, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                   ffi::Dictionary dictionary) {
   BufferReader reader(operands, results);
   const auto read_problem = [&] { return ReadProblem(dictionary, reader); };
   return Guard("ltblas_inverse", read_problem, [&](const InverseProblem& problem) {
     const InverseBuffers buffers = ReadBuffers(problem, reader);
     reader.RequireAllRead();
-    LaunchInverse(device, problem, buffers, stream);
+    stage.Run(problem, [&](driver::CUstream stream) {
+      LaunchInverse(stage.device(), problem, buffers, stream);
+    });
   });
 }
 
-ffi::Error Getri(driver::CUstream stream, int32_t device, ffi::RemainingArgs operands,
-                 ffi::RemainingRets results, ffi::Dictionary dictionary) {
+ffi::Error Getri(const Stage& stage, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                 ffi::Dictionary dictionary) {
   BufferReader reader(operands, results);
   const auto read_problem = [&] { return ReadProblem(dictionary, reader); };
   return Guard("ltblas_getri", read_problem, [&](const InverseProblem& problem) {
@@ -60,8 +62,10 @@ ffi::Error Getri(driver::CUstream stream, int32_t device, ffi::RemainingArgs ope
         reader.Result("pointers", kIndexType, 2 * problem.batch * kIndicesPerPointer), "pointers");
     const Workspace workspace = reader.WorkspaceResult();
     reader.RequireAllRead();
-    LaunchGetri(device, {device, stream, workspace.data, workspace.bytes, false}, problem, buffers,
-                scratch, stream);
+    stage.Run(problem, [&, device = stage.device()](driver::CUstream stream) {
+      LaunchGetri(device, {device, stream, workspace.data, workspace.bytes, false}, problem,
+                  buffers, scratch, stream);
+    });
   });
 }
 

@@ -63,8 +63,8 @@ MatmulBuffers ReadBuffers(const MatmulProblem& problem, BufferReader reader) {
   return buffers;
 }
 
-ffi::Error Matmul(driver::CUstream stream, int32_t device, ffi::RemainingArgs operands,
-                  ffi::RemainingRets results, ffi::Dictionary dictionary) {
+ffi::Error Matmul(const Stage& stage, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  ffi::Dictionary dictionary) {
   const XlaAttributes attributes(dictionary);
   const BufferReader reader(operands, results);
   const auto read_problem = [&] {
@@ -76,7 +76,9 @@ ffi::Error Matmul(driver::CUstream stream, int32_t device, ffi::RemainingArgs op
     if (!problem.scales_on_device) constants.PointAt(buffers);
     const ChosenAlgorithm chosen{attributes.Read<std::string_view>("algorithm"),
                                  attributes.Read<int64_t>("library_version")};
-    LaunchMatmul(device, problem, chosen, buffers, stream);
+    const MatmulPlanKey key = MatmulPlanKey::Of(problem, chosen, buffers);
+    stage.Run(key,
+              [&](driver::CUstream stream) { LaunchMatmul(stage.device(), key, buffers, stream); });
   });
 }
 

@@ -44,7 +44,7 @@ MatmulProblem ReadMatmulProblem(const Attributes& attributes, const MatmulSizes&
   const auto text = [&](std::string_view name) {
     return attributes.template Read<std::string_view>(name);
   };
-  // Only scaled FP8 calls have all the attributes.
+  // Only FP8 calls have all the attributes.
   const auto text_or = [&](std::string_view name, std::string_view absent) {
     return attributes.Has(name) ? text(name) : absent;
   };
@@ -67,6 +67,7 @@ MatmulProblem ReadMatmulProblem(const Attributes& attributes, const MatmulSizes&
       .scales_on_device = flag("scales_on_device"),
       .a_scaling = ParseScaling(text_or("a_scaling", "none")),
       .b_scaling = ParseScaling(text_or("b_scaling", "none")),
+      .fast_sums = attributes.Has("fast_sums") && flag("fast_sums"),
   };
 }
 

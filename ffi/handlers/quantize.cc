@@ -1,5 +1,6 @@
-// ltblas_find_maxima: x -> (maxima, for each layout that has them).
-// ltblas_quantize: (x, maxima for each layout that has them) -> (values and scale for each layout).
+// ltblas_find_maxima: (x, [weights]) -> (maxima, for each layout that has them).
+// ltblas_quantize: (x, [weights], maxima for each layout that has them)
+//     -> (values and scale for each layout).
 
 #include "handlers/attributes.h"
 #include "handlers/binding.h"
@@ -16,12 +17,17 @@ namespace ffi = xla::ffi;
 
 constexpr ElementType kScaleType = ElementType::kF32;
 
-ffi::Error FindMaxima(driver::CUstream stream, int32_t device, ffi::RemainingArgs operands,
-                      ffi::RemainingRets results, ffi::Dictionary dictionary) {
+const void* ReadWeights(const QuantizeProblem& problem, BufferReader& reader) {
+  return problem.weights() ? reader.Operand("weights", kScaleType, problem.weights()) : nullptr;
+}
+
+ffi::Error FindMaxima(const Stage& stage, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                      ffi::Dictionary dictionary) {
   const auto read_problem = [&] { return ReadQuantizeProblem(XlaAttributes(dictionary)); };
   return Guard("ltblas_find_maxima", read_problem, [&](const QuantizeProblem& problem) {
     BufferReader reader(operands, results);
     const void* x = reader.Operand("x", problem.variant.input_type, problem.elements());
+    const void* weights = ReadWeights(problem, reader);
     void* maxima[2] = {};
     for (int i = 0; i < problem.variant.layout_count(); ++i) {
       if (const QuantizeLayout& layout = problem.variant.layout(i); layout.has_maxima) {
@@ -29,17 +35,20 @@ ffi::Error FindMaxima(driver::CUstream stream, int32_t device, ffi::RemainingArg
       }
     }
     reader.RequireAllRead();
-    LaunchFindMaxima(device, problem, x, maxima, stream);
+    stage.Run(problem.variant, [&](driver::CUstream stream) {
+      LaunchFindMaxima(stage.device(), problem, x, weights, maxima, stream);
+    });
   });
 }
 
-ffi::Error Quantize(driver::CUstream stream, int32_t device, ffi::RemainingArgs operands,
-                    ffi::RemainingRets results, ffi::Dictionary dictionary) {
+ffi::Error Quantize(const Stage& stage, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                    ffi::Dictionary dictionary) {
   const auto read_problem = [&] { return ReadQuantizeProblem(XlaAttributes(dictionary)); };
   return Guard("ltblas_quantize", read_problem, [&](const QuantizeProblem& problem) {
     BufferReader reader(operands, results);
     QuantizeBuffers buffers;
     buffers.x = reader.Operand("x", problem.variant.input_type, problem.elements());
+    buffers.weights = ReadWeights(problem, reader);
     for (int i = 0; i < problem.variant.layout_count(); ++i) {
       const QuantizeLayout& layout = problem.variant.layout(i);
       const int64_t scales = problem.Scales(layout);
@@ -48,7 +57,9 @@ ffi::Error Quantize(driver::CUstream stream, int32_t device, ffi::RemainingArgs 
       buffers.scales[i] = reader.Result("scale", kScaleType, scales);
     }
     reader.RequireAllRead();
-    LaunchQuantize(device, problem, buffers, stream);
+    stage.Run(problem.variant, [&](driver::CUstream stream) {
+      LaunchQuantize(stage.device(), problem, buffers, stream);
+    });
   });
 }
 

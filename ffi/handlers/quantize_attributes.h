@@ -18,6 +18,7 @@ QuantizeProblem ReadQuantizeProblem(const Attributes& attributes) {
         .transposed = fields.template Read<bool>("transposed"),
         .scale_transposed = fields.template Read<bool>("scale_transposed"),
         .has_maxima = fields.template Read<bool>("has_maxima"),
+        .weighted = fields.Has("weighted") && fields.template Read<bool>("weighted"),
     };
   };
   const auto type = [&](std::string_view name) {

@@ -17,8 +17,8 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-ffi::Error Compress(driver::CUstream stream, int32_t device, ffi::RemainingArgs operands,
-                    ffi::RemainingRets results, ffi::Dictionary dictionary) {
+ffi::Error Compress(const Stage& stage, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                    ffi::Dictionary dictionary) {
   const auto read_weight = [&] { return ReadSparseWeight(XlaAttributes(dictionary)); };
   return Guard("ltblas_sparse_compress", read_weight, [&](const SparseWeight& weight) {
     BufferReader reader(operands, results);
@@ -27,13 +27,15 @@ ffi::Error Compress(driver::CUstream stream, int32_t device, ffi::RemainingArgs 
     const std::span<std::byte> compressed = reader.BytesResult("compressed");
     const Workspace workspace = reader.WorkspaceResult();
     reader.RequireAllRead();
-    LaunchCompress(device, weight, dense, Aligned(compressed.data(), "compressed"), workspace.data,
-                   {compressed.size() / weight.batch, workspace.bytes}, stream);
+    stage.Run(weight, [&](driver::CUstream stream) {
+      LaunchCompress(stage.device(), weight, dense, Aligned(compressed.data(), "compressed"),
+                     workspace.data, {compressed.size() / weight.batch, workspace.bytes}, stream);
+    });
   });
 }
 
-ffi::Error Matmul(driver::CUstream stream, int32_t device, ffi::RemainingArgs operands,
-                  ffi::RemainingRets results, ffi::Dictionary dictionary) {
+ffi::Error Matmul(const Stage& stage, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  ffi::Dictionary dictionary) {
   const XlaAttributes attributes(dictionary);
   const auto read_problem = [&] { return ReadSparseProblem(attributes); };
   return Guard("ltblas_sparse_matmul", read_problem, [&](const SparseProblem& problem) {
@@ -54,8 +56,11 @@ ffi::Error Matmul(driver::CUstream stream, int32_t device, ffi::RemainingArgs op
     const Workspace workspace = reader.WorkspaceResult();
     buffers.workspace = workspace.data;
     reader.RequireAllRead();
-    LaunchSparseMatmul(device, problem, ReadSparseConfiguration(attributes), buffers,
-                       {compressed.size() / weight.batch, workspace.bytes}, stream);
+    const std::optional<int> configuration = ReadSparseConfiguration(attributes);
+    stage.Run(std::pair(problem, configuration), [&](driver::CUstream stream) {
+      LaunchSparseMatmul(stage.device(), problem, configuration, buffers,
+                         {compressed.size() / weight.batch, workspace.bytes}, stream);
+    });
   });
 }
 

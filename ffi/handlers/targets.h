@@ -2,45 +2,39 @@
 
 #include "xla/ffi/api/c_api.h"
 
+#define LTBLAS_GRAPH_TARGETS(X)  \
+  X(ltblas_batch_norm_backward)  \
+  X(ltblas_batch_norm_forward)   \
+  X(ltblas_batch_norm_inference) \
+  X(ltblas_find_maxima)          \
+  X(ltblas_geam)                 \
+  X(ltblas_gemv)                 \
+  X(ltblas_getri)                \
+  X(ltblas_inverse)              \
+  X(ltblas_matmul)               \
+  X(ltblas_quantize)             \
+  X(ltblas_sparse_compress)      \
+  X(ltblas_sparse_matmul)
+
+#define LTBLAS_DECLARE_STAGES(name) XLA_FFI_Handler name##_initialize, name;
+#define LTBLAS_LIST_STAGES(name) {#name, name##_initialize, name},
+
 extern "C" {
-XLA_FFI_Handler ltblas_batch_norm_backward;
-XLA_FFI_Handler ltblas_batch_norm_forward;
-XLA_FFI_Handler ltblas_batch_norm_inference;
-XLA_FFI_Handler ltblas_find_maxima;
-XLA_FFI_Handler ltblas_geam;
-XLA_FFI_Handler ltblas_gemv;
-XLA_FFI_Handler ltblas_getri;
-XLA_FFI_Handler ltblas_inverse;
-XLA_FFI_Handler ltblas_matmul;
-XLA_FFI_Handler ltblas_matmul_search;
-XLA_FFI_Handler ltblas_quantize;
-XLA_FFI_Handler ltblas_sparse_compress;
-XLA_FFI_Handler ltblas_sparse_matmul;
-XLA_FFI_Handler ltblas_sparse_search;
+LTBLAS_GRAPH_TARGETS(LTBLAS_DECLARE_STAGES)
+XLA_FFI_Handler ltblas_matmul_search, ltblas_sparse_search;
 }
 
 namespace ltblas {
 
 struct Target {
   const char* name;
-  XLA_FFI_Handler* handler;
+  // Null for a search, which is a program of its own and so meets no collective.
+  XLA_FFI_Handler* initialize;
+  XLA_FFI_Handler* execute;
 };
 
-inline constexpr Target kTargets[] = {
-    {"ltblas_batch_norm_backward", ltblas_batch_norm_backward},
-    {"ltblas_batch_norm_forward", ltblas_batch_norm_forward},
-    {"ltblas_batch_norm_inference", ltblas_batch_norm_inference},
-    {"ltblas_find_maxima", ltblas_find_maxima},
-    {"ltblas_geam", ltblas_geam},
-    {"ltblas_gemv", ltblas_gemv},
-    {"ltblas_getri", ltblas_getri},
-    {"ltblas_inverse", ltblas_inverse},
-    {"ltblas_matmul", ltblas_matmul},
-    {"ltblas_matmul_search", ltblas_matmul_search},
-    {"ltblas_quantize", ltblas_quantize},
-    {"ltblas_sparse_compress", ltblas_sparse_compress},
-    {"ltblas_sparse_matmul", ltblas_sparse_matmul},
-    {"ltblas_sparse_search", ltblas_sparse_search},
-};
+inline constexpr Target kTargets[] = {{"ltblas_matmul_search", nullptr, ltblas_matmul_search},
+                                      {"ltblas_sparse_search", nullptr, ltblas_sparse_search},
+                                      LTBLAS_GRAPH_TARGETS(LTBLAS_LIST_STAGES)};
 
 }  // namespace ltblas

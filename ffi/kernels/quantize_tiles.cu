@@ -9,6 +9,8 @@ struct Layout {
   bool transposed, scale_transposed;
   // Whether each block's largest magnitude is in memory, laid out as its scale is.
   bool has_maxima;
+  // Whether x is first multiplied by a weight for each place along the copy's contiguous axis.
+  bool weighted;
 };
 
 constexpr int kWhole = 0, kTile = 128, kPatches = kTile / kPatch;
@@ -17,7 +19,7 @@ constexpr int kThreads = kPatches * kPatches, kWarps = kThreads / 32;
 constexpr int kBlocksPerMultiprocessor = INPUT == float32 ? 2 : 3;
 
 __device__ constexpr Layout kLayouts[] = {LAYOUTS};
-constexpr int kLayoutCount = sizeof kLayouts / sizeof(Layout);
+constexpr int kLayoutCount = sizeof kLayouts / sizeof(Layout), kLast = kLayoutCount - 1;
 
 __device__ long long Ceiling(long long length, int extent) {
   return extent == kWhole ? 1 : (length + extent - 1) / extent;
@@ -44,7 +46,7 @@ __device__ int PatchColumn() { return threadIdx.x % kPatches; }
 
 // Elements beyond the matrix are zero.
 struct TilePatch : Patch {
-  __device__ TilePatch(const char* x, const Tile& tile) {
+  __device__ TilePatch(const char* x, const float* all_weights, const Tile& tile) {
     const int row = tile.row + PatchRow() * kPatch, column = tile.column + PatchColumn() * kPatch;
     const bool in_vectors = tile.columns % kPatch == 0 && (unsigned long long)x % 16 == 0;
     const long long stride = (long long)tile.columns * kInputBytes;
@@ -60,51 +62,69 @@ struct TilePatch : Patch {
         LoadElements(words[i], x + i * stride, row + i < tile.rows ? tile.columns - column : 0);
       }
     }
+    if constexpr (kLayouts[kLast].weighted) {
+      const int length = kLayouts[kLast].transposed ? tile.rows : tile.columns;
+      const int first = kLayouts[kLast].transposed ? row : column;
+      all_weights += tile.matrix * length + first;
+#pragma unroll
+      for (int i = 0; i < kPatch; ++i) weights[i] = first + i < length ? __ldg(all_weights + i) : 0;
+    }
   }
+
+  // The element that a layout quantises.
+  template <int kIndex>
+  __device__ float For(int i, int j) const {
+    constexpr Layout kLayout = kLayouts[kIndex];
+    return kLayout.weighted ? At(i, j) * weights[kLayout.transposed ? i : j] : At(i, j);
+  }
+
+  float weights[kPatch];
 };
 
-// The largest magnitudes in a tile. As integers, they order NaN above infinity.
+// The largest magnitudes in a tile, for one layout. As integers, they order NaN above infinity.
+template <int kIndex>
 struct Maxima {
-  // Every thread of the block must call it.
-  __device__ void Find(const Patch& patch) {
-    unsigned in_column[kPatch] = {};
-#pragma unroll
-    for (int i = 0; i < kPatch; ++i) {
-      unsigned in_row = 0;
-#pragma unroll
-      for (int j = 0; j < kPatch; ++j) {
-        const unsigned magnitude = __float_as_uint(patch.At(i, j)) & kMagnitudeBits;
-        in_row = max(in_row, magnitude);
-        in_column[j] = max(in_column[j], magnitude);
-      }
-      in_row = AcrossLanes(in_row, 1, kPatches);
-      if (PatchColumn() == 0) rows[PatchRow() * kPatch + i] = in_row;
-    }
+  static constexpr bool kByRow = kLayouts[kIndex].rows == 1;
+  static constexpr bool kByColumn = kLayouts[kIndex].columns == 1;
+
+  // Every thread of the block must call it, and then meet at a barrier.
+  __device__ void Find(const TilePatch& patch) {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    unsigned in_warp = 0;
+    unsigned in_patch = 0;
 #pragma unroll
-    for (int j = 0; j < kPatch; ++j) {
-      const unsigned both = AcrossLanes(in_column[j], kPatches, 32);
-      if (lane < kPatches) columns[warp][lane * kPatch + j] = both;
-      in_warp = max(in_warp, both);
+    for (int line = 0; line < kPatch; ++line) {
+      unsigned in_line = 0;
+#pragma unroll
+      for (int step = 0; step < kPatch; ++step) {
+        const float x = kByColumn ? patch.For<kIndex>(step, line) : patch.For<kIndex>(line, step);
+        in_line = max(in_line, __float_as_uint(x) & kMagnitudeBits);
+      }
+      if constexpr (kByRow) {
+        in_line = AcrossLanes(in_line, 1, kPatches);
+        if (PatchColumn() == 0) parts[0][PatchRow() * kPatch + line] = in_line;
+      } else if constexpr (kByColumn) {
+        in_line = AcrossLanes(in_line, kPatches, 32);
+        if (lane < kPatches) parts[warp][lane * kPatch + line] = in_line;
+      } else {
+        in_patch = max(in_patch, in_line);
+      }
     }
-    in_warp = AcrossLanes(in_warp, 1, kPatches);
-    if (lane == 0) warps[warp] = in_warp;
-    __syncthreads();
+    if constexpr (!kByRow && !kByColumn) {
+      in_patch = AcrossLanes(in_patch, 1, 32);
+      if (lane == 0) parts[warp][0] = in_patch;
+    }
   }
 
   // Of a row or a column if the layout has a scale for each, and else of the tile.
-  __device__ unsigned OfLine(Layout layout, int line) const {
-    if (layout.rows == 1) return rows[line];
+  __device__ unsigned OfLine(int line) const {
     unsigned largest = 0;
 #pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) {
-      largest = max(largest, layout.columns == 1 ? columns[warp][line] : warps[warp]);
-    }
+    for (const auto& part : parts) largest = max(largest, part[kByRow || kByColumn ? line : 0]);
     return largest;
   }
 
-  unsigned rows[kTile], columns[kWarps][kTile], warps[kWarps];
+  // A row lies in one warp. Every warp has a part of each column.
+  unsigned parts[kByRow ? 1 : kWarps][kByRow || kByColumn ? kTile : 1];
 };
 
 // Where the scale of a tile's line is.
@@ -129,13 +149,13 @@ struct Slot {
 };
 
 template <int kIndex>
-__device__ void WriteScales(const Tile& tile, const Maxima& found, const unsigned* maxima,
+__device__ void WriteScales(const Tile& tile, const Maxima<kIndex>& found, const unsigned* maxima,
                             float* scales, float (&inverses)[kTile]) {
   constexpr Layout kLayout = kLayouts[kIndex];
   if (threadIdx.x / kTile != kIndex) return;
   const int line = threadIdx.x % kTile;
   const Slot slot(kLayout, tile, line);
-  const unsigned maximum = !kLayout.has_maxima ? found.OfLine(kLayout, line)
+  const unsigned maximum = !kLayout.has_maxima ? found.OfLine(line)
                            : slot.is_inside    ? maxima[slot.index] & kMagnitudeBits
                                                : 0;
   const float scale = ScaleFor(maximum);
@@ -144,8 +164,8 @@ __device__ void WriteScales(const Tile& tile, const Maxima& found, const unsigne
 }
 
 template <int kIndex>
-__device__ void WriteValues(const Tile& tile, const Patch& patch, const float (&inverses)[kTile],
-                            char* values) {
+__device__ void WriteValues(const Tile& tile, const TilePatch& patch,
+                            const float (&inverses)[kTile], char* values) {
   constexpr Layout kLayout = kLayouts[kIndex];
   const int down = PatchRow(), across = PatchColumn();
   float inverse[kPatch];
@@ -157,7 +177,7 @@ __device__ void WriteValues(const Tile& tile, const Patch& patch, const float (&
   const auto narrowed = [&](int line) {
     const auto scaled = [&](int step) {
       const int i = kLayout.transposed ? step : line, j = kLayout.transposed ? line : step;
-      return patch.At(i, j) * inverse[kLayout.columns == 1 ? j : i];
+      return patch.For<kIndex>(i, j) * inverse[kLayout.columns == 1 ? j : i];
     };
     const auto pair = [&](int step) { return Narrow(scaled(step), scaled(step + 1)); };
     return uint2{pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
@@ -184,39 +204,44 @@ __device__ void WriteValues(const Tile& tile, const Patch& patch, const float (&
 }
 
 template <int kIndex>
-__device__ void RaiseMaxima(const Tile& tile, const Maxima& found, unsigned* maxima) {
+__device__ void RaiseMaxima(const Tile& tile, const Maxima<kIndex>& found, unsigned* maxima) {
   constexpr Layout kLayout = kLayouts[kIndex];
   if (!kLayout.has_maxima || threadIdx.x / kTile != kIndex) return;
   const int line = threadIdx.x % kTile;
   const Slot slot(kLayout, tile, line);
-  if (slot.is_first_in_tile) atomicMax(maxima + slot.index, found.OfLine(kLayout, line));
+  if (slot.is_first_in_tile) atomicMax(maxima + slot.index, found.OfLine(line));
 }
 
 // The first pass, for blocks that span tiles. The maxima must start as zeros.
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
-    ltblas_find_maxima(const char* x, int rows, int columns, unsigned* first_maxima,
-                       unsigned* second_maxima) {
-  __shared__ Maxima found;
+    ltblas_find_maxima(const char* x, int rows, int columns, const float* weights,
+                       unsigned* first_maxima, unsigned* second_maxima) {
+  __shared__ Maxima<0> first;
+  __shared__ Maxima<kLast> second;
   const Tile tile(blockIdx.x, rows, columns);
-  found.Find(TilePatch(x, tile));
-  RaiseMaxima<0>(tile, found, first_maxima);
-  if constexpr (kLayoutCount == 2) RaiseMaxima<kLayoutCount - 1>(tile, found, second_maxima);
+  const TilePatch patch(x, weights, tile);
+  if constexpr (kLayouts[0].has_maxima) first.Find(patch);
+  if constexpr (kLast && kLayouts[kLast].has_maxima) second.Find(patch);
+  __syncthreads();
+  RaiseMaxima(tile, first, first_maxima);
+  if constexpr (kLast) RaiseMaxima(tile, second, second_maxima);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
-    ltblas_quantize(const char* x, int rows, int columns, const unsigned* first_maxima,
-                    const unsigned* second_maxima, char* first_values, char* second_values,
-                    float* first_scales, float* second_scales) {
-  constexpr int kLast = kLayoutCount - 1;
-  __shared__ Maxima found;
+    ltblas_quantize(const char* x, int rows, int columns, const float* weights,
+                    const unsigned* first_maxima, const unsigned* second_maxima, char* first_values,
+                    char* second_values, float* first_scales, float* second_scales) {
+  __shared__ Maxima<0> first;
+  __shared__ Maxima<kLast> second;
   __shared__ float inverses[kLayoutCount][kTile];
   // Backwards, since the end of x is what was touched last, and so is still in L2.
   const Tile tile(gridDim.x - 1 - blockIdx.x, rows, columns);
-  const TilePatch patch(x, tile);
-  if constexpr (!kLayouts[0].has_maxima || !kLayouts[kLast].has_maxima) found.Find(patch);
-  WriteScales<0>(tile, found, first_maxima, first_scales, inverses[0]);
-  if constexpr (kLast)
-    WriteScales<kLast>(tile, found, second_maxima, second_scales, inverses[kLast]);
+  const TilePatch patch(x, weights, tile);
+  if constexpr (!kLayouts[0].has_maxima) first.Find(patch);
+  if constexpr (kLast && !kLayouts[kLast].has_maxima) second.Find(patch);
+  if constexpr (!kLayouts[0].has_maxima || !kLayouts[kLast].has_maxima) __syncthreads();
+  WriteScales(tile, first, first_maxima, first_scales, inverses[0]);
+  if constexpr (kLast) WriteScales(tile, second, second_maxima, second_scales, inverses[kLast]);
   __syncthreads();
   WriteValues<0>(tile, patch, inverses[0], first_values);
   if constexpr (kLast) WriteValues<kLast>(tile, patch, inverses[kLast], second_values);

@@ -31,7 +31,7 @@ struct Plan {
 
 template <typename Launch>
 void WithPlan(int device, const BatchNormProblem& problem, driver::CUstream stream, Launch launch) {
-  // A first call may come during graph capture, and cuDNN sets itself up lazily.
+  // A call may come during graph capture, and cuDNN sets itself up lazily.
   const driver::RelaxedCapture relaxed;
   const auto plan =
       PerDevice<LruCache<BatchNormProblem, Plan>>(device, kPlansPerDevice).GetOrMake(problem, [&] {
@@ -40,7 +40,6 @@ void WithPlan(int device, const BatchNormProblem& problem, driver::CUstream stre
   const cudnn::LockedHandle locked = cudnn::LockHandle(device);
   cudnn::Call(cudnn::Get().cudnnSetStream, locked.handle, stream);
   launch(*plan, locked.handle);
-  ++statistics.launches;
 }
 
 // Given too little, cuDNN can take another kernel, which would leave the reserve space unwritten.

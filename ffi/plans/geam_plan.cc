@@ -1,7 +1,6 @@
 #include "plans/geam_plan.h"
 
 #include "plans/routines.h"
-#include "plans/statistics.h"
 
 namespace ltblas {
 
@@ -28,7 +27,6 @@ void LaunchGeam(const cublas::Session& session, const GeamProblem& problem,
   const cublas::Api& api = cublas::Get();
   WithRoutine(problem.type, api.cublasSgeam, api.cublasDgeam, api.cublasCgeam, api.cublasZgeam,
               call);
-  ++statistics.launches;
 }
 
 }  // namespace ltblas

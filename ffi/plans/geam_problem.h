@@ -1,5 +1,6 @@
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <string>
 
@@ -26,6 +27,7 @@ struct GeamProblem {
 
   int64_t elements() const;
   int64_t scales() const { return scales_each_matrix ? batch : 1; }
+  auto operator<=>(const GeamProblem&) const = default;
 };
 
 }  // namespace ltblas

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <string>
 
@@ -25,6 +26,7 @@ struct GemvProblem {
   std::string Describe() const;
 
   ElementType scale_type() const { return TraitsOf(output_type).scale_type; }
+  auto operator<=>(const GemvProblem&) const = default;
 };
 
 }  // namespace ltblas

@@ -5,7 +5,6 @@
 #include "kernels/sources.h"
 #include "plans/kernel_module.h"
 #include "plans/routines.h"
-#include "plans/statistics.h"
 
 namespace ltblas {
 namespace {
@@ -49,7 +48,6 @@ void LaunchGetri(int device, const cublas::Session& session, const InverseProble
                 cublas::Call(getri, session.handle(), order, factors, order, pivots, inverses,
                              order, AnyPointer(scratch.second_info), batch);
               });
-  ++statistics.launches;
 }
 
 }  // namespace ltblas

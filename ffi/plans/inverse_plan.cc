@@ -8,7 +8,6 @@
 #include "base/per_device.h"
 #include "kernels/sources.h"
 #include "plans/kernel_module.h"
-#include "plans/statistics.h"
 
 namespace ltblas {
 namespace {
@@ -39,11 +38,10 @@ void LaunchInverse(int device, const InverseProblem& problem, const InverseBuffe
   const Grid grid{static_cast<unsigned>(Narrow<int32_t>(blocks, "blocks")),
                   static_cast<unsigned>(kernel.threads),
                   static_cast<unsigned>(kernel.shared_bytes())};
-  // A first call may come during graph capture.
+  // A call may come during graph capture.
   const driver::RelaxedCapture relaxed;
   LaunchKernel(FunctionFor(device, kernel), grid, stream, buffers.a, buffers.inverse, buffers.info,
                problem.batch);
-  ++statistics.launches;
 }
 
 }  // namespace ltblas

@@ -19,6 +19,7 @@ struct InverseProblem {
   std::string Describe() const;
 
   int64_t elements() const;
+  auto operator<=>(const InverseProblem&) const = default;
 };
 
 struct InverseBuffers {

@@ -7,6 +7,8 @@
 #include <utility>
 
 #include "base/arithmetic.h"
+#include "plans/cublas_faults.h"
+#include "vendor/driver.h"
 
 namespace ltblas {
 namespace {
@@ -138,7 +140,7 @@ void SetScaling(const OwnedOperation& operation, cublasLtMatmulDescAttributes_t 
   }
 }
 
-OwnedOperation MakeOperation(const MatmulProblem& problem) {
+OwnedOperation MakeOperation(const MatmulProblem& problem, bool is_batched) {
   cublasLtMatmulDesc_t created = nullptr;
   Call(Get().cublasLtMatmulDescCreate, &created, ComputeType(problem),
        TraitsOf(problem.scale_type()).cuda_type);
@@ -150,7 +152,7 @@ OwnedOperation MakeOperation(const MatmulProblem& problem) {
   Set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, Epilogue(problem));
   SetScaling(operation, CUBLASLT_MATMUL_DESC_A_SCALE_MODE, problem.a_scaling);
   SetScaling(operation, CUBLASLT_MATMUL_DESC_B_SCALE_MODE, problem.b_scaling);
-  const bool is_batched = problem.matrices_per_call() > 1;
+  if (problem.fast_sums) Set(operation, CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1});
   if (problem.has_bias && is_batched) {
     Set(operation, CUBLASLT_MATMUL_DESC_BIAS_BATCH_STRIDE, problem.bias_stride);
   }
@@ -186,10 +188,13 @@ MatmulDescriptors::MatmulDescriptors(int device, const MatmulProblem& problem,
     : problem_(problem),
       alignment_(alignment),
       handle_(HandleFor(device)),
-      operation_(MakeOperation(problem)),
-      a_(MakeLayout(problem.a, problem.a_type, problem.matrices_per_call())),
-      b_(MakeLayout(problem.b, problem.b_type, problem.matrices_per_call())),
-      d_(MakeLayout(problem.d, problem.output_type, problem.matrices_per_call())) {
+      matrices_per_call_(
+          problem.MatricesPerCall(Get().cublasLtGetVersion(), driver::Architecture())),
+      risks_misaddressing_(problem.RisksMisaddressing(Get().cublasLtGetVersion())),
+      operation_(MakeOperation(problem, matrices_per_call_ > 1)),
+      a_(MakeLayout(problem.a, problem.a_type, matrices_per_call_)),
+      b_(MakeLayout(problem.b, problem.b_type, matrices_per_call_)),
+      d_(MakeLayout(problem.d, problem.output_type, matrices_per_call_)) {
   // The heuristic reads these operands' alignment from the pointers, and never follows them.
   PointAt({
       .a_factors = AddressAlignedTo(kVectorBytes),
@@ -200,7 +205,10 @@ MatmulDescriptors::MatmulDescriptors(int device, const MatmulProblem& problem,
 }
 
 std::vector<MatmulAlgorithm> MatmulDescriptors::Suggest(size_t workspace_bytes) const {
-  const OwnedPreference preference = MakePreference(problem_, alignment_, workspace_bytes);
+  MatmulAlignment promised = alignment_;
+  // The faulty algorithm needs whole vectors, so the heuristic then offers others in its place.
+  if (risks_misaddressing_) promised.a = std::min(promised.a, kVectorBytes / 2);
+  const OwnedPreference preference = MakePreference(problem_, promised, workspace_bytes);
   std::array<cublasLtMatmulHeuristicResult_t, kMaxSuggestions> results{};
   int count = 0;
   Call(Get().cublasLtMatmulAlgoGetHeuristic, handle_, operation_.get(), a_.get(), b_.get(),
@@ -211,7 +219,7 @@ std::vector<MatmulAlgorithm> MatmulDescriptors::Suggest(size_t workspace_bytes) 
     if (state != CUBLAS_STATUS_SUCCESS || !CanWriteBesideAddend(handle)) continue;
     MatmulAlgorithm algorithm{ConfigurationOf(handle), "", handle, needed_bytes, waves};
     if (const MatmulConfiguration mended = WithSafeSplit(algorithm.configuration, problem_);
-        mended != algorithm.configuration) {
+        mended != algorithm.configuration || risks_misaddressing_) {
       algorithm = Build(mended, workspace_bytes);
     }
     if (algorithm.refusal.empty()) algorithms.push_back(std::move(algorithm));
@@ -263,7 +271,7 @@ MatmulCapabilities MatmulDescriptors::CapabilitiesOf(int id) const try {
 
 void MatmulDescriptors::Launch(const cublasLtMatmulAlgo_t& algorithm, const MatmulBuffers& buffers,
                                driver::CUstream stream) {
-  for (int64_t first = 0; first < problem_.batch; first += problem_.matrices_per_call()) {
+  for (int64_t first = 0; first < problem_.batch; first += matrices_per_call_) {
     const MatmulBuffers part = buffers.OfMatrix(problem_, first);
     PointAt(part);
     const void* c = problem_.has_addend ? part.addend : part.d;
@@ -289,6 +297,9 @@ std::string MatmulDescriptors::Complete(MatmulAlgorithm& algorithm, size_t works
   }
   if (values[CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME] & ~AccurateReductionSchemes(problem_)) {
     return "its reduction scheme is unknown, or keeps partial sums in 16 bits";
+  }
+  if (risks_misaddressing_ && values[CUBLASLT_ALGO_CONFIG_ID] == kMisaddressingAlgorithm) {
+    return "in this version of cuBLASLt, it misaddresses rows of 2 GiB or more";
   }
   if (SplitMayDropTerms(problem_.depth(), values[CUBLASLT_ALGO_CONFIG_SPLITK_NUM])) {
     return "cuBLASLt can drop the last terms of a K that is split this way";

@@ -63,6 +63,8 @@ class MatmulDescriptors {
   const MatmulProblem problem_;
   const MatmulAlignment alignment_;
   const cublaslt::cublasLtHandle_t handle_;
+  const int64_t matrices_per_call_;
+  const bool risks_misaddressing_;
   const cublaslt::OwnedOperation operation_;
   const cublaslt::OwnedLayout a_, b_, d_;
 };

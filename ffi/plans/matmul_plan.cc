@@ -18,19 +18,9 @@ using cublaslt::cublasLtMatmulAlgo_t;
 
 constexpr size_t kPlansPerDevice = 1024;
 
-struct PlanKey {
-  MatmulProblem problem;
-  MatmulAlignment alignment;
-  size_t workspace_bytes;
-  int64_t library_version;
-  std::optional<MatmulConfiguration> algorithm;
-
-  auto operator<=>(const PlanKey&) const = default;
-};
-
 class Plan {
  public:
-  Plan(int device, const PlanKey& key)
+  Plan(int device, const MatmulPlanKey& key)
       : descriptors_(device, key.problem, key.alignment), algorithm_(Select(key)) {}
 
   void Launch(const MatmulBuffers& buffers, driver::CUstream stream) {
@@ -39,7 +29,7 @@ class Plan {
   }
 
  private:
-  cublasLtMatmulAlgo_t Select(const PlanKey& key) const {
+  cublasLtMatmulAlgo_t Select(const MatmulPlanKey& key) const {
     if (key.algorithm) {
       if (std::cmp_equal(cublaslt::Get().cublasLtGetVersion(), key.library_version)) {
         const MatmulAlgorithm chosen = descriptors_.Build(*key.algorithm, key.workspace_bytes);
@@ -58,17 +48,21 @@ class Plan {
 
 }  // namespace
 
-void LaunchMatmul(int device, const MatmulProblem& problem, const ChosenAlgorithm& chosen,
-                  const MatmulBuffers& buffers, driver::CUstream stream) {
-  PlanKey key{problem, MatmulAlignment::Of(problem, buffers), buffers.workspace_bytes,
-              chosen.library_version, std::nullopt};
+MatmulPlanKey MatmulPlanKey::Of(const MatmulProblem& problem, const ChosenAlgorithm& chosen,
+                                const MatmulBuffers& buffers) {
+  MatmulPlanKey key{problem, MatmulAlignment::Of(problem, buffers), buffers.workspace_bytes,
+                    chosen.library_version, std::nullopt};
   if (!chosen.configuration.empty()) key.algorithm = ParseConfiguration(chosen.configuration);
-  // A first call may come during graph capture, and cuBLASLt sets itself up lazily.
+  return key;
+}
+
+void LaunchMatmul(int device, const MatmulPlanKey& key, const MatmulBuffers& buffers,
+                  driver::CUstream stream) {
+  // A plan may be built during graph capture, and cuBLASLt sets itself up lazily.
   const driver::RelaxedCapture relaxed;
-  PerDevice<LruCache<PlanKey, Plan>>(device, kPlansPerDevice)
+  PerDevice<LruCache<MatmulPlanKey, Plan>>(device, kPlansPerDevice)
       .GetOrMake(key, [&] { return std::make_shared<Plan>(device, key); })
       ->Launch(buffers, stream);
-  ++statistics.launches;
 }
 
 }  // namespace ltblas

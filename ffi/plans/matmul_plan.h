@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
+#include "plans/matmul_configuration.h"
 #include "plans/matmul_problem.h"
 #include "vendor/driver_api.h"
 
@@ -15,8 +17,20 @@ struct ChosenAlgorithm {
   int64_t library_version;
 };
 
+struct MatmulPlanKey {
+  static MatmulPlanKey Of(const MatmulProblem& problem, const ChosenAlgorithm& chosen,
+                          const MatmulBuffers& buffers);
+  auto operator<=>(const MatmulPlanKey&) const = default;
+
+  MatmulProblem problem;
+  MatmulAlignment alignment;
+  size_t workspace_bytes;
+  int64_t library_version;
+  std::optional<MatmulConfiguration> algorithm;
+};
+
 // Enqueues the product on `stream`, with a plan that is built once and cached for `device`.
-void LaunchMatmul(int device, const MatmulProblem& problem, const ChosenAlgorithm& chosen,
-                  const MatmulBuffers& buffers, driver::CUstream stream);
+void LaunchMatmul(int device, const MatmulPlanKey& key, const MatmulBuffers& buffers,
+                  driver::CUstream stream);
 
 }  // namespace ltblas

@@ -7,6 +7,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/parse.h"
+#include "plans/cublas_faults.h"
 
 namespace ltblas {
 namespace {
@@ -60,6 +61,18 @@ int64_t FactorLayout::Span(int64_t batch) const {
 FactorLayout MatmulProblem::a_factors() const { return FactorsOf(a_scaling, d.rows, depth()); }
 FactorLayout MatmulProblem::b_factors() const { return FactorsOf(b_scaling, d.columns, depth()); }
 
+int64_t MatmulProblem::MatricesPerCall(int64_t version, int architecture) const {
+  const bool overreads =
+      MayBeOverread(version, architecture, a) || MayBeOverread(version, architecture, b);
+  // cuBLASLt has no batch stride for factors.
+  return has_factors() || overreads ? 1 : batch;
+}
+
+bool MatmulProblem::RisksMisaddressing(int64_t version) const {
+  return MayBeMisaddressed(version, a, a_type) || MayBeMisaddressed(version, b, b_type) ||
+         MayBeMisaddressed(version, d, output_type);
+}
+
 void MatmulProblem::Validate() const {
   a.Validate("A");
   b.Validate("B");
@@ -76,18 +89,19 @@ void MatmulProblem::Validate() const {
   const bool is_fp8 = IsFp8(a_type) && IsFp8(b_type);
   Require(is_fp8 || (a_type == b_type && !has_factors()),
           "only FP8 operands can differ in type, or have factors");
+  Require(is_fp8 || !fast_sums, "only FP8 operands have fast sums");
   Require(!is_fp8 || !has_bias || output_type != ElementType::kF32,
           "with FP8 operands, cuBLASLt has no f32 bias");
 }
 
 std::string MatmulProblem::Describe() const {
-  return Concat(TraitsOf(a_type).name,
-                a_type == b_type ? "" : Concat(" and ", TraitsOf(b_type).name), " to ",
-                TraitsOf(output_type).name, tf32 ? " in TF32" : "", ", batch ", batch,
-                ", column-major A ", a.Describe(transpose_a), ", B ", b.Describe(transpose_b),
-                ", D ", d.Describe(false), has_addend ? ", addend" : "", has_bias ? ", bias" : "",
-                ", activation ", kActivationNames[static_cast<size_t>(activation)],
-                keeps_preactivation ? ", pre-activation kept" : "", DescribeScaling(*this));
+  return Concat(
+      TraitsOf(a_type).name, a_type == b_type ? "" : Concat(" and ", TraitsOf(b_type).name), " to ",
+      TraitsOf(output_type).name, tf32 ? " in TF32" : "", fast_sums ? " with fast sums" : "",
+      ", batch ", batch, ", column-major A ", a.Describe(transpose_a), ", B ",
+      b.Describe(transpose_b), ", D ", d.Describe(false), has_addend ? ", addend" : "",
+      has_bias ? ", bias" : "", ", activation ", kActivationNames[static_cast<size_t>(activation)],
+      keeps_preactivation ? ", pre-activation kept" : "", DescribeScaling(*this));
 }
 
 MatmulBuffers MatmulBuffers::OfMatrix(const MatmulProblem& problem, int64_t index) const {

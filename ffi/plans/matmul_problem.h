@@ -51,6 +51,8 @@ struct MatmulProblem {
   bool scales_on_device;
   Scaling a_scaling;
   Scaling b_scaling;
+  // Whether FP8 sums stay in the tensor cores' short accumulator.
+  bool fast_sums = false;
 
   // Throws unless the fields agree with each other.
   void Validate() const;
@@ -62,8 +64,9 @@ struct MatmulProblem {
   bool has_factors() const { return a_scaling != Scaling::kNone; }
   FactorLayout a_factors() const;
   FactorLayout b_factors() const;
-  // cuBLASLt has no batch stride for factors, so each matrix that has them is a call of its own.
-  int64_t matrices_per_call() const { return has_factors() ? 1 : batch; }
+  // These two take cuBLASLt's version and, as 90, the card's architecture.
+  int64_t MatricesPerCall(int64_t version, int architecture) const;
+  bool RisksMisaddressing(int64_t version) const;
   auto operator<=>(const MatmulProblem&) const = default;
 };
 

@@ -9,7 +9,6 @@
 #include "base/per_device.h"
 #include "kernels/sources.h"
 #include "plans/kernel_module.h"
-#include "plans/statistics.h"
 
 namespace ltblas {
 namespace {
@@ -39,7 +38,6 @@ void LaunchOnTiles(driver::CUfunction kernel, const QuantizeProblem& problem,
   LaunchKernel(kernel, {static_cast<unsigned>(problem.tiles()), kTileThreads}, stream, x,
                static_cast<int32_t>(problem.rows), static_cast<int32_t>(problem.columns),
                arrays...);
-  ++statistics.launches;
 }
 
 void LaunchOnRows(driver::CUfunction kernel, const QuantizeProblem& problem,
@@ -49,7 +47,6 @@ void LaunchOnRows(driver::CUfunction kernel, const QuantizeProblem& problem,
       static_cast<unsigned>(CeilingOf(problem.columns, kWarp * kRowElementsPerThread));
   LaunchKernel(kernel, {rows, warps * kWarp}, stream, buffers.x,
                static_cast<int32_t>(problem.columns), buffers.values[0], buffers.scales[0]);
-  ++statistics.launches;
 }
 
 }  // namespace
@@ -60,9 +57,9 @@ std::string QuantizeSource(const QuantizeVariant& variant) {
 }
 
 void LaunchFindMaxima(int device, const QuantizeProblem& problem, const void* x,
-                      void* const (&maxima)[2], driver::CUstream stream) {
+                      const void* weights, void* const (&maxima)[2], driver::CUstream stream) {
   Require(!problem.variant.HoldsRows(), "its layout has no maxima");
-  // A first call may come during graph capture.
+  // A call may come during graph capture.
   const driver::RelaxedCapture relaxed;
   const auto kernels = KernelsFor(device, problem.variant);
   for (int i = 0; i < problem.variant.layout_count(); ++i) {
@@ -70,7 +67,7 @@ void LaunchFindMaxima(int device, const QuantizeProblem& problem, const void* x,
     const size_t bytes = problem.Scales(problem.variant.layout(i)) * sizeof(float);
     driver::Call(driver::Get().cuMemsetD8Async, driver::Address(maxima[i]), 0, bytes, stream);
   }
-  LaunchOnTiles(kernels->find_maxima, problem, stream, x, maxima[0], maxima[1]);
+  LaunchOnTiles(kernels->find_maxima, problem, stream, x, weights, maxima[0], maxima[1]);
 }
 
 void LaunchQuantize(int device, const QuantizeProblem& problem, const QuantizeBuffers& buffers,
@@ -78,9 +75,9 @@ void LaunchQuantize(int device, const QuantizeProblem& problem, const QuantizeBu
   const driver::RelaxedCapture relaxed;
   const driver::CUfunction kernel = KernelsFor(device, problem.variant)->quantize;
   if (problem.variant.HoldsRows()) return LaunchOnRows(kernel, problem, stream, buffers);
-  const auto& [x, maxima, values, scales] = buffers;
-  LaunchOnTiles(kernel, problem, stream, x, maxima[0], maxima[1], values[0], values[1], scales[0],
-                scales[1]);
+  const auto& [x, weights, maxima, values, scales] = buffers;
+  LaunchOnTiles(kernel, problem, stream, x, weights, maxima[0], maxima[1], values[0], values[1],
+                scales[0], scales[1]);
 }
 
 }  // namespace ltblas

@@ -22,6 +22,8 @@ struct QuantizeLayout {
   bool scale_transposed;
   // Whether each block's largest magnitude is in memory, laid out as its scale is.
   bool has_maxima;
+  // Whether x is first multiplied by a weight for each place along the copy's contiguous axis.
+  bool weighted = false;
 
   auto operator<=>(const QuantizeLayout&) const = default;
 };
@@ -55,6 +57,8 @@ struct QuantizeProblem {
 
   int64_t elements() const { return Blocks(1, 1); }
   int64_t tiles() const { return Blocks(kQuantizeTile, kQuantizeTile); }
+  // Zero unless the last layout is weighted. The first of two never is.
+  int64_t weights() const;
   int64_t Scales(const QuantizeLayout& layout) const { return Blocks(layout.rows, layout.columns); }
 
  private:
@@ -64,6 +68,7 @@ struct QuantizeProblem {
 // Addresses for one launch, by layout; null where there is no such array.
 struct QuantizeBuffers {
   const void* x = nullptr;
+  const void* weights = nullptr;
   const void* maxima[2] = {};
   void* values[2] = {};
   void* scales[2] = {};

@@ -3,7 +3,6 @@
 #include "base/lru_cache.h"
 #include "base/per_device.h"
 #include "plans/routines.h"
-#include "plans/statistics.h"
 #include "vendor/driver.h"
 
 namespace ltblas {
@@ -44,7 +43,7 @@ size_t CheckSparseWorkspace(int device, const SparseProblem& problem,
 
 void LaunchCompress(int device, const SparseWeight& weight, const void* dense, void* compressed,
                     void* scratch, CompressionBytes given, driver::CUstream stream) {
-  // A first call may come during graph capture.
+  // A call may come during graph capture.
   const driver::RelaxedCapture relaxed;
   const auto [lock, handle] = cusparselt::LockHandle(device);
   const WeightDescriptor descriptor(handle, weight);
@@ -57,7 +56,6 @@ void LaunchCompress(int device, const SparseWeight& weight, const void* dense, v
     descriptor.Compress(AnyPointer(dense, i * dense_bytes),
                         AnyPointer(compressed, i * given.compressed), scratch, stream);
   }
-  ++statistics.launches;
 }
 
 void LaunchSparseMatmul(int device, const SparseProblem& problem, std::optional<int> configuration,
@@ -69,7 +67,6 @@ void LaunchSparseMatmul(int device, const SparseProblem& problem, std::optional<
   for (int64_t i = 0; i < problem.weight.batch; ++i) {
     plan->Launch(buffers.OfMatrix(problem, given.compressed, i), stream);
   }
-  ++statistics.launches;
 }
 
 }  // namespace ltblas

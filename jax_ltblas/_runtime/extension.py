@@ -95,5 +95,5 @@ def statistics() -> dict[str, int]:
 # A handler that is too new for the runtime would break JAX's whole backend, so none is registered.
 _conflict = version_conflict(native.ffi_version, runtime_ffi_version())
 if not _conflict:
-    for _target, _capsule in native.handlers().items():
-        jax.ffi.register_ffi_target(_target, _capsule, platform="CUDA")
+    for _target, _stages in native.handlers().items():
+        jax.ffi.register_ffi_target(_target, _stages, platform="CUDA")

@@ -9,11 +9,11 @@ import jax
 import numpy as np
 import pytest
 from jax import export
+from released import contents
 
 import jax_ltblas as lt
 from jax_ltblas._runtime.gpu import local_gpu
 
-from released import contents
 from support.checkpoints import abstract
 from support.numbers import wide
 from support.ways import cpu, library_calls
