@@ -10,11 +10,11 @@ import pytest
 from jax import export
 
 import jax_ltblas as lt
-from jax_ltblas._choice import lookup
 from jax_ltblas._choice.budget import Budget
 from jax_ltblas._choice.contest import run_contest
 from jax_ltblas._choice.task import StaleError
 from jax_ltblas._ops.batch_norm import task, ways
+from jax_ltblas._runtime import target
 from jax_ltblas.tuning._jobs import find_jobs
 
 from support.meshes import as_on_cuda, every_place, make_mesh, on_handlers, put
@@ -118,7 +118,8 @@ def test_without_cudnn_the_default_takes_xla_and_ffi_raises(monkeypatch):
         raise lt.UnsupportedError("cuDNN is unavailable")
 
     card = types.SimpleNamespace(device_kind="a card", compute_capability="9.0")
-    monkeypatch.setattr(lookup, "local_gpu", lambda: card)
+    monkeypatch.setattr(target, "local_gpus", lambda: [card])
+    monkeypatch.setattr(target, "local_gpu", lambda: card)
     monkeypatch.setattr(task, "load_cudnn", unavailable)
 
     def lower(implementation):

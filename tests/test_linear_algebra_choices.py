@@ -10,7 +10,6 @@ import pytest
 from jax import export
 
 import jax_ltblas as lt
-from jax_ltblas._choice import lookup
 from jax_ltblas._choice.accuracy import distance
 from jax_ltblas._choice.data import drawn_sets
 from jax_ltblas._choice.task import StaleError
@@ -22,7 +21,7 @@ from support.matrices import conditioned
 from support.meshes import every_place, on_handlers
 from support.numbers import assert_all_close, assert_close, small_integers, wide
 from support.programs import lower_for_cuda, shaped, targets
-from support.replay import replaying
+from support.replay import lowering_for, replaying
 from support.ways import cpu, running
 
 f32 = functools.partial(shaped, dtype="float32")
@@ -96,8 +95,7 @@ def test_without_nvrtc_cublas_takes_what_it_wins(without_nvrtc, monkeypatch):
     client = types.SimpleNamespace(platform_version="cuda 13000")
     card = types.SimpleNamespace(device_kind="a card", compute_capability="9.0", client=client)
     monkeypatch.setattr(inverse_task, "load_cublas", lambda _: libraries.Library("", 130100))
-    with replaying(), monkeypatch.context() as patch:
-        patch.setattr(lookup, "local_gpu", lambda: card)
+    with replaying(), lowering_for(card):
         (many,), (few,) = (lt.explain(lt.inv, f32(batch, 4, 4)) for batch in (100_000, 8))
     assert (many.implementation, few.implementation) == ("ffi", "xla")
     assert all("getriBatched, as NVRTC is unavailable" in each.reason for each in (many, few))

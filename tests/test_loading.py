@@ -10,7 +10,7 @@ import pytest
 import jax_ltblas as lt
 from jax_ltblas._choice import lookup
 from jax_ltblas._ops.matmul import task
-from jax_ltblas._runtime import extension
+from jax_ltblas._runtime import extension, target
 
 from support.processes import nvidia_file, run, run_python
 from support.programs import lower_for_cuda, shaped
@@ -75,7 +75,8 @@ def test_without_the_library_the_default_takes_xla_and_ffi_raises(monkeypatch):
         compute_capability="9.0",
         client=types.SimpleNamespace(platform_version="cuda 13000"),
     )
-    monkeypatch.setattr(lookup, "local_gpu", lambda: card)
+    monkeypatch.setattr(target, "local_gpus", lambda: [card])
+    monkeypatch.setattr(target, "local_gpu", lambda: card)
     monkeypatch.setattr(task, "load_cublaslt", unavailable)
 
     def lower(implementation):

@@ -11,7 +11,6 @@ import pytest
 from jax import export
 
 import jax_ltblas as lt
-from jax_ltblas._choice import lookup
 from jax_ltblas._choice.accuracy import distance
 from jax_ltblas._choice.budget import Budget
 from jax_ltblas._choice.contest import run_contest
@@ -47,7 +46,7 @@ from support.quantized import (
     step,
     uneven,
 )
-from support.replay import replaying
+from support.replay import lowering_for, replaying
 from support.ways import cpu, library_calls, running
 
 SCALINGS = [
@@ -103,8 +102,7 @@ def test_other_cards_and_versions_go_to_xla(monkeypatch, capability, version, bl
     card = types.SimpleNamespace(device_kind="card", compute_capability=capability, client=client)
     monkeypatch.setattr(scaled_task, "load_cublaslt", lambda _: Library("a path", version))
     a = abstract((256, 256), E4M3, block)
-    with as_on_cuda("auto"), monkeypatch.context() as patch:
-        patch.setattr(lookup, "local_gpu", lambda: card)
+    with as_on_cuda("auto"), lowering_for(card):
         (entry,) = lt.explain(lambda a: lt.matmul(a, a.mT), a)
     assert (entry.implementation, why in entry.reason) == ("xla", True)
 
@@ -157,11 +155,11 @@ def test_bias_and_activation_are_fused_where_the_library_can(dtype, fused):
 
 
 @pytest.mark.parametrize("block", [ROW, ALONG_ROW])
-def test_with_no_gpu_to_ask_fine_scales_take_the_surest_way(monkeypatch, block):
-    monkeypatch.setattr(lookup, "local_gpu", lambda: None)
+def test_with_no_gpu_to_ask_fine_scales_take_the_surest_way(block):
     f = jax.jit(lambda x, b: lt.linear(x, x.mT, b, activation="gelu", implementation="ffi"))
     traced = f.trace(abstract((20, 256), E4M3, block), shaped(20))
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    with lowering_for():
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert all(part in text for part in ('activation = "none"', "has_bias = false", "1x32x32xbf16"))
 
 

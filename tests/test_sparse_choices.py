@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 
 import jax
 import numpy as np
@@ -14,8 +15,10 @@ from jax_ltblas._choice.contest import Result, Results
 from jax_ltblas._choice.data import drawn_sets
 from jax_ltblas._choice.task import PLAIN, StaleError
 from jax_ltblas._cli.main import main
-from jax_ltblas._ops.sparse import stamp
+from jax_ltblas._ops.sparse import call as sparse_call
+from jax_ltblas._ops.sparse import self_check, stamp
 from jax_ltblas._ops.sparse.call import Algorithm, SparseCall, Weights, call_sparse
+from jax_ltblas._runtime import libraries
 from jax_ltblas._runtime.extension import statistics
 from jax_ltblas.tuning import Table
 from jax_ltblas.tuning._jobs import find_jobs
@@ -23,11 +26,11 @@ from jax_ltblas.tuning._outcome import judge
 
 from support.meshes import every_place, on_handlers
 from support.numbers import assert_close, small_integers, wide
-from support.processes import assert_graphs_replay, nvidia_file, run_python
+from support.processes import assert_graphs_replay
 from support.quantized import E4M3, INT8
 from support.replay import replaying
-from support.sparse import meaning, tokens, weight
-from support.ways import running
+from support.sparse import every_weight_type, meaning, tokens, weight
+from support.ways import library_calls, running
 
 LAYERS = {
     "float16 -> float16; b=1 m=40 n=72 k=100; bias, relu": ("float16", None),
@@ -180,21 +183,39 @@ def test_without_cusparselt_the_results_are_the_same(monkeypatch):
         lt.sparsify(w, implementation="ffi")
 
 
-def test_the_library_is_found_in_its_wheel_beside_an_older_one(tmp_path):
-    nvidia_file("lib", "libcusparseLt.so.0")
-    for name, text in [
-        ("lib/libcusparseLt.so.0", "no library"),
-        ("include/cusparseLt.h", "#define CUSPARSELT_VER_MAJOR 0\n#define CUSPARSELT_VER_MINOR 7"),
-    ]:
-        (path := tmp_path / "nvidia/cusparselt" / name).parent.mkdir(parents=True)
-        path.write_text(text)
-    source = f"""
-        import sys
-        sys.path.insert(0, {str(tmp_path)!r})
-        from jax_ltblas._runtime import libraries
-        print(libraries.load_cusparselt().version)
-    """
-    assert int(run_python(source, LD_LIBRARY_PATH="")) >= 800
+@pytest.mark.parametrize(("cuda", "expected"), [(13, "cu13-0.8.0"), (12, "cu12-0.10.0")])
+def test_the_wheel_matches_cuda_and_the_proven_version_goes_first(
+    tmp_path, monkeypatch, cuda, expected
+):
+    for wheel in ("cu13-0.8.0", "cu12-0.10.0", "cu13-0.10.0"):
+        build, version = wheel.split("-")
+        (folder := tmp_path / wheel / f"nvidia_cusparselt_{wheel}.dist-info").mkdir(parents=True)
+        (folder / "METADATA").write_text(f"Name: nvidia-cusparselt-{build}\nVersion: {version}\n")
+        (folder / "RECORD").write_text("libcusparseLt.so.0,,\n")
+        (folder.parent / "libcusparseLt.so.0").touch()
+        monkeypatch.syspath_prepend(folder.parent)
+    monkeypatch.setattr(sys, "path", sys.path[:3])
+    monkeypatch.setattr(libraries, "_load", lambda name, load, files: files)
+    first, *_ = libraries.load_cusparselt.__wrapped__(cuda)
+    assert first == str(tmp_path / expected / "libcusparseLt.so.0")
+
+
+@pytest.mark.gpu
+@every_weight_type
+def test_another_version_serves_only_if_its_results_are_right(monkeypatch, dtype):
+    monkeypatch.setattr(self_check, "PROVEN_CUSPARSELT", "0.0")
+    w, before = weight((64, 32), dtype), library_calls()
+    self_check._first_fault.cache_clear()
+    assert "cuSPARSELt" in repr(lt.sparsify(w))
+    assert library_calls() >= before + 6
+
+    right = sparse_call.call_sparse
+    monkeypatch.setattr(sparse_call, "call_sparse", lambda *given: right(*given)[:, ::-1])
+    self_check._first_fault.cache_clear()
+    assert "portable" in repr(lt.sparsify(w))
+    with pytest.raises(lt.UnsupportedError, match=r"fails a check.*a wrong result"):
+        lt.sparsify(w, implementation="ffi")
+    self_check._first_fault.cache_clear()
 
 
 @every_place

@@ -28,7 +28,7 @@ from support.ways import cpu
 
 
 def job_beside(fusible):
-    return Job("", types.SimpleNamespace(xla_role=XlaRole.AUTOTUNED), False, [fusible])
+    return Job("", types.SimpleNamespace(xla_role=XlaRole.AUTOTUNED), None, False, [fusible])
 
 
 def vectors(*sizes):

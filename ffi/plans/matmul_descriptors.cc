@@ -275,9 +275,9 @@ void MatmulDescriptors::Launch(const cublasLtMatmulAlgo_t& algorithm, const Matm
     const MatmulBuffers part = buffers.OfMatrix(problem_, first);
     PointAt(part);
     const void* c = problem_.has_addend ? part.addend : part.d;
-    Call(Get().cublasLtMatmul, handle_, operation_.get(), part.alpha, part.a, a_.get(), part.b,
-         b_.get(), part.beta, c, d_.get(), part.d, d_.get(), &algorithm, part.workspace,
-         part.workspace_bytes, stream);
+    cublaslt::Call(Get().cublasLtMatmul, handle_, operation_.get(), part.alpha, part.a, a_.get(),
+                   part.b, b_.get(), part.beta, c, d_.get(), part.d, d_.get(), &algorithm,
+                   part.workspace, part.workspace_bytes, stream);
   }
 }
 

@@ -22,7 +22,7 @@ def accelerate(f: Callable[P, T]) -> Callable[P, T]:
     takes an inverse apart, so put `accelerate` inside `grad`.
 
     Each call traces `f`, so put `jit` outside. Arguments of any type reach `f` as they are, and its
-    updates to Flax NNX arguments reach the caller. `options` apply as they stand at the call.
+    updates to them reach the caller. `options` apply as they stand at the call.
     """
     if not callable(f):
         raise TypeError(f"accelerate: f must be callable, not {type(f).__name__}")

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 import jax
 from jax.extend import linear_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
+from jax_ltblas._accelerate.containers import found_in, replaced_in
 from jax_ltblas._accelerate.inverses import with_inverses_routed
 from jax_ltblas._accelerate.products import with_products_routed
 from jax_ltblas._core import jax_internals
@@ -28,20 +29,27 @@ _HOLDERS = frozenset(
 _rewritten = weakref.WeakKeyDictionary[Any, dict[Options, Any]]()
 
 
-def run_rewritten(options: Options, function: Callable[[], T]) -> T:
-    """What `function` closes over stays as it is, and so does any result that it does not trace."""
-    leaves: list[Any] = []
-    structure: Any = None
+def run_rewritten(options: Options, function: Callable[[], T], reachable: Any = ()) -> T:
+    """Arrays that `function` returns, or stores in `reachable`, come out of its trace."""
+    outer = {id(x): x for x in found_in(reachable, _is_tracer)}
+    result: Any = None
+    traced: list[Any] = []
 
-    def traced_leaves() -> list[Any]:
-        nonlocal leaves, structure
-        leaves, structure = jax.tree.flatten(function())
-        traced = [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
-        leaves = [None if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves]
+    def traced_arrays() -> list[Any]:
+        nonlocal result, traced
+        result = function()
+        traced = [x for x in found_in((result, reachable), _is_tracer) if id(x) not in outer]
         return traced
 
-    supply = iter(jaxpr_as_fun(_rewrite(jax.make_jaxpr(traced_leaves)(), options))())
-    return jax.tree.unflatten(structure, [next(supply) if x is None else x for x in leaves])
+    program = _rewrite(jax.make_jaxpr(traced_arrays)(), options)
+    # `jaxpr_as_fun` would switch `jax_debug_nans` off.
+    arrays = jax.core.eval_jaxpr(program.jaxpr, program.consts)
+    values = dict(zip(map(id, traced), arrays, strict=True))
+    return replaced_in((result, reachable), _is_tracer, lambda x: values.get(id(x), x))[0]
+
+
+def _is_tracer(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer)
 
 
 def _rewrite(program: Any, options: Options) -> Any:
@@ -71,7 +79,9 @@ def _remembered(value: Any, options: Options) -> Any:
 def _with_programs_rewritten(equation: JaxprEqn, options: Options) -> JaxprEqn:
     if equation.primitive.name not in _HOLDERS or jax_internals.is_offloaded(equation):
         return equation
-    with jax_internals.inside(equation):
+    if (context := jax_internals.inside(equation)) is None:
+        return equation
+    with context:
         changes = {
             name: _RULES.get(name, _remembered)(value, options)
             for name, value in equation.params.items()

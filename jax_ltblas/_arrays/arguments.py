@@ -3,10 +3,11 @@
 import numbers
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jax_ltblas._arrays.blocks import Shape
-from jax_ltblas._core.dtypes import E4M3, E5M2, I8
+from jax_ltblas._core.dtypes import E4M3, E5M2, I8, is_real_float
 
 Block = tuple[int | None, int | None]
 
@@ -18,6 +19,17 @@ def _is_integer(value: Any) -> bool:
 def check_type(operation: str, name: str, dtype: np.dtype) -> None:
     if dtype not in (I8, E4M3, E5M2):
         raise TypeError(f"{operation}: {name} must be {I8}, {E4M3} or {E5M2}, not {dtype}")
+
+
+def check_scale_type(operation: str, scale: Any) -> None:
+    if jnp.issubdtype(scale.dtype, jnp.complexfloating):
+        raise TypeError(f"{operation}: scale must be real, not {scale.dtype}")
+    if not is_real_float(scale.dtype):
+        raise TypeError(
+            f"{operation}: scale must be a float, not {scale.dtype}. If these are the exponent "
+            "bytes of a microscaling format, pass scale.view(jnp.float8_e8m0fnu). If they are the "
+            "scales themselves, pass scale.astype(jnp.float32)."
+        )
 
 
 def as_block(operation: str, block: Any) -> Block:

@@ -9,11 +9,18 @@ import jax.numpy as jnp
 from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
-from jax_ltblas._arrays.arguments import Block, as_block, check_type, stores_transposed
+from jax_ltblas._arrays.arguments import (
+    Block,
+    as_block,
+    check_scale_type,
+    check_type,
+    stores_transposed,
+)
 from jax_ltblas._arrays.blocks import Blocked, Shape, block_counts, simplified
+from jax_ltblas._arrays.frozen import guarded_scale
 from jax_ltblas._arrays.storage import Storage
 from jax_ltblas._core.auto_axes import with_auto_axes
-from jax_ltblas._core.dtypes import F32, keeps_kind
+from jax_ltblas._core.dtypes import F32
 from jax_ltblas._core.jax_internals import explicit_sharding
 from jax_ltblas._core.operands import as_operand
 
@@ -25,19 +32,21 @@ class Quantized:
     Args:
         values: int8, `float8_e4m3fn` or `float8_e5m2`, of shape `[*batch, rows, columns]`. A vector
             is one row.
-        scale: of shape `[*batch, ceil(rows / block[0]), ceil(columns / block[1])]`. A dimension
-            whose extent is `None` may be left out.
+        scale: floats, of shape `[*batch, ceil(rows / block[0]), ceil(columns / block[1])]`. A
+            dimension whose extent is `None` may be left out.
         block: how many rows and columns share a scale; `None` is the whole axis.
         contracting_axis: -2 for `w[K, N]`, -1 for `x[M, K]` or `w[N, K]`. The matrices are stored
             contiguous along it, which is how products read them. The meaning stays the same.
     """
 
     __module__ = "jax_ltblas"
-    __slots__ = ("_scale", "_storage", "_values")
+    __slots__ = ("_learns_scale", "_scale", "_storage", "_values")
 
     _values: Any
     _scale: Any
     _storage: Storage
+    # True only where the user has just given the scale, and no transformation has mapped over it.
+    _learns_scale: bool
 
     def __init__(
         self,
@@ -51,7 +60,8 @@ class Quantized:
         check_type("Quantized", "values", values.dtype)
         transposed = stores_transposed("Quantized", contracting_axis, values.shape)
         block = as_block("Quantized", block)
-        scale = _with_every_axis(as_operand("Quantized", "scale", scale), values.shape, block)
+        scale = as_operand("Quantized", "scale", float(scale) if type(scale) is int else scale)
+        scale, self._learns_scale = _with_every_axis(scale, values.shape, block), True
         self._values, self._scale = (values.mT, scale.mT) if transposed else (values, scale)
         self._storage = Storage.of(values.shape, values.dtype, block, transposed)
 
@@ -85,11 +95,13 @@ class Quantized:
         storage = self._storage._replace(
             block=(columns, rows), transposed=not self._storage.transposed, is_row=False
         )
-        return self.tree_unflatten(storage, (self._values, self._scale))
+        swapped = self.tree_unflatten(storage, (self._values, self._scale))
+        swapped._learns_scale = self._learns_scale
+        return swapped
 
     def dequantize(self) -> jax.Array:
         """`values * scale`, in f32."""
-        return _dequantize(self)
+        return _dequantize(self._as_operand("dequantize", "the Quantized"))
 
     def __repr__(self) -> str:
         try:
@@ -110,6 +122,7 @@ class Quantized:
     def tree_unflatten(cls, storage: Any, leaves: Any) -> "Quantized":
         made = object.__new__(cls)
         made._storage, (made._values, made._scale) = Storage(*storage), leaves
+        made._learns_scale = False
         return made
 
     @property
@@ -128,10 +141,18 @@ class Quantized:
     def _logical(self, leaf: Any) -> Any:
         return _viewed(lambda x: x.mT, leaf) if self._is_transposed else leaf
 
+    def _as_operand(self, operation: str, name: str) -> "Quantized":
+        """With JAX's arrays, as a checkpoint may have left NumPy's, and held against training."""
+        leaves = self._values, self._scale
+        values, scale = (as_operand(operation, f"a leaf of {name}", leaf) for leaf in leaves)
+        scale = guarded_scale(values, scale, self._learns_scale)
+        return self.tree_unflatten(self._storage, (values, scale))
+
     def _blocked(self) -> Blocked:
         """As it is stored. Transformations replace leaves unchecked, so this checks them."""
         values, scale = self._values, self._scale
         check_type("Quantized", "values", values.dtype)
+        check_scale_type("Quantized", scale)
         if not self.shape or not self._storage.fits(values.shape, scale.shape):
             raise ValueError(
                 f"Quantized: the stored scale, of shape {scale.shape}, does not fit stored values "
@@ -156,8 +177,7 @@ def _dequantize(x: Quantized) -> jax.Array:
 
 def _with_every_axis(scale: jax.Array, shape: Shape, block: Block) -> jax.Array:
     """Gives it the rank of the values."""
-    if not keeps_kind(scale.dtype, F32):
-        raise TypeError(f"Quantized: scale must be real, not {scale.dtype}")
+    check_scale_type("Quantized", scale)
     batch, matrix = shape[:-2], (1, *shape)[-2:]
     counts = block_counts(matrix, block)
     may_lack = (block[0] is None or len(shape) == 1, block[1] is None)

@@ -11,6 +11,7 @@ from flax import nnx
 from jax_ltblas._bench.flax_models import normal, packed, with_random_weights
 from jax_ltblas._bench.row import Kind, Row
 from jax_ltblas._core.dtypes import BF16, E4M3, F32
+from jax_ltblas._ops.matmul.product import FAST_FP8_PRESETS
 from jax_ltblas._ops.sparse.api import prune
 from jax_ltblas.nnx import convert
 
@@ -115,6 +116,7 @@ def _row(name: str, step: Callable[..., Any], flops: int, operands: Callable[[],
 def llama_rows(size: Size) -> list[Row]:
     """XLA's column is the same layer, with the same weights, dense in bf16."""
     sparse = {"quantize": E4M3, "quantize_inputs": True, "sparsify": True}
+    fast = sparse | {"precision": FAST_FP8_PRESETS[0]}
     name = f"Llama-3-8B layer, {size.sequences}x{size.length} tokens"
     return [
         _row(
@@ -123,10 +125,13 @@ def llama_rows(size: Size) -> list[Row]:
             3 * size.forward_flops(1),
             functools.partial(_operands, size, False, {"recipe": "fp8_row"}),
         ),
-        _row(
-            f"{name}, sparse fp8 against bf16",
-            _forward,
-            size.forward_flops(0.5),
-            functools.partial(_operands, size, True, sparse),
+        *(
+            _row(
+                f"{name}, {form} against bf16",
+                _forward,
+                size.forward_flops(0.5),
+                functools.partial(_operands, size, True, conversion),
+            )
+            for form, conversion in (("sparse fp8", sparse), ("sparse fp8 fast sums", fast))
         ),
     ]

@@ -15,6 +15,7 @@ from jax_ltblas._bench.matmul_rows import KINDS, Shape, gradient_row
 from jax_ltblas._bench.row import Kind, Row
 from jax_ltblas._choice.data import INTEGER_DEVIATION, Operand
 from jax_ltblas._core.dtypes import BF16, E4M3, F32, I8
+from jax_ltblas._ops.matmul.product import FAST_FP8_PRESETS
 from jax_ltblas._ops.products import matmul
 from jax_ltblas._ops.training.api import quantized_dot_general
 
@@ -40,24 +41,30 @@ def _flops(shape: Shape) -> int:
     return 2 * shape.m * shape.n * shape.k
 
 
-def _ours(blocks: tuple[Any, Any], a: Any, b: Any, a_scale: Any, b_scale: Any) -> jax.Array:
-    return matmul(Quantized(a, a_scale, blocks[0]), Quantized(b, b_scale, blocks[1]).mT)
+def _ours(
+    blocks: tuple[Any, Any], a: Any, b: Any, a_scale: Any, b_scale: Any, precision: Any = None
+) -> jax.Array:
+    a, b = Quantized(a, a_scale, blocks[0]), Quantized(b, b_scale, blocks[1])
+    return matmul(a, b.mT, precision=precision)
 
 
-def _scaled_mm(torch: Any, a: Any, b: Any, a_scale: Any, b_scale: Any) -> Any:
-    return torch._scaled_mm(a, b.t(), a_scale, b_scale.t(), out_dtype=torch.bfloat16)
+def _scaled_mm(torch: Any, a: Any, b: Any, a_scale: Any, b_scale: Any, **keywords: Any) -> Any:
+    return torch._scaled_mm(a, b.t(), a_scale, b_scale.t(), out_dtype=torch.bfloat16, **keywords)
 
 
-def tensor_row(shape: Shape) -> Row:
+def tensor_row(shape: Shape, has_fast_sums: bool = False) -> Row:
+    """XLA's sums are always the fast ones."""
+
     def baseline(a: Any, b: Any, a_scale: Any, b_scale: Any) -> jax.Array:
         """XLA makes this one FP8 kernel. It would not if the operands were scaled first."""
         return jnp.matmul(a, b.T, preferred_element_type=BF16) * (a_scale * b_scale).astype(BF16)
 
-    ours = functools.partial(_ours, ((None, None),) * 2)
+    precision = FAST_FP8_PRESETS[0] if has_fast_sums else None
+    ours = functools.partial(_ours, ((None, None),) * 2, precision=precision)
+    name = f"fp8 {shape} tensor scales{', fast sums' * has_fast_sums}"
+    pytorch = functools.partial(_scaled_mm, use_fast_accum=has_fast_sums)
     operands = _operands(E4M3, shape, (), ())
-    return Row(
-        f"fp8 {shape} tensor scales", _FP8, operands, _flops(shape), baseline, ours, _scaled_mm
-    )
+    return Row(name, _FP8, operands, _flops(shape), baseline, ours, pytorch)
 
 
 def line_row(dtype: np.dtype, shape: Shape) -> Row:
@@ -165,6 +172,7 @@ def quantized_rows() -> list[Row]:
         block_row(llama),
         line_row(E4M3, llama),
         *(tensor_row(shape) for shape in (llama, few_rows)),
+        tensor_row(llama, has_fast_sums=True),
         *(line_row(I8, shape) for shape in (llama, few_rows)),
         *(weight_only_row(shape) for shape in (llama, few_rows)),
         *(training_row(recipe, llama) for recipe in ("fp8_row", "fp8_block")),

@@ -10,8 +10,10 @@ from collections.abc import Iterator
 
 from jax_ltblas._bench.matmul_rows import Shape
 from jax_ltblas._core.files import read_text
+from jax_ltblas._ops.matmul.candidates import MAX_EXTENT
 
 _SIZES, _FLAGS = ("m", "n", "k"), ("trans_a", "trans_b")
+_MOST_ELEMENTS = 2**40
 # 1.000 is left out, since its point may separate thousands.
 _WHOLE = re.compile(r"\d+(\.0|(\.\d+)?e\+?\d+)?")
 _FLAG_WORDS = {
@@ -79,8 +81,12 @@ def _parse(columns: dict[str, int], width: int, cells: list[str], place: str) ->
             _WHOLE.fullmatch(named[name]) and float(named[name]).is_integer() and float(named[name])
         ):
             raise ValueError(f"{place}: {name} must be a positive integer, not {named[name]!r}")
+        if float(named[name]) > MAX_EXTENT:
+            raise ValueError(f"{place}: {name} is {named[name]}, above the limit of {MAX_EXTENT}")
     for name in _FLAGS:
         if named.setdefault(name, "") not in _FLAG_WORDS:
             raise ValueError(f"{place}: {name} must be 0 or 1, not {named[name]!r}")
     m, n, k = (int(float(named[name])) for name in _SIZES)
+    if max(m * n, m * k, n * k) > _MOST_ELEMENTS:
+        raise ValueError(f"{place}: no GPU has room for a product of {m}×{n}×{k}")
     return Shape(m, n, k, _FLAG_WORDS[named["trans_a"]], _FLAG_WORDS[named["trans_b"]])

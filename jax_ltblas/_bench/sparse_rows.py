@@ -12,6 +12,7 @@ from jax_ltblas._bench.matmul_rows import KINDS, Shape
 from jax_ltblas._bench.row import Kind, Row
 from jax_ltblas._choice.data import Operand
 from jax_ltblas._core.dtypes import BF16, E4M3
+from jax_ltblas._ops.matmul.product import FAST_FP8_PRESETS
 from jax_ltblas._ops.products import matmul
 from jax_ltblas._ops.sparse.api import prune, sparsify
 from jax_ltblas._ops.sparse.container import Sparse
@@ -20,6 +21,7 @@ _KINDS = {
     "bf16": KINDS["bf16"],
     "int8": KINDS["int8"]._replace(tolerance=1e-2),
     "fp8": Kind(E4M3, "default", BF16, 2e-2),
+    "fp8 fast sums": Kind(E4M3, "default", BF16, 2e-2),
 }
 _ROUNDS = 15
 
@@ -64,7 +66,8 @@ def sparse_row(name: str, shape: Shape) -> Row:
 
     def ours(x: jax.Array, _: jax.Array, *rest: jax.Array) -> jax.Array:
         weight = jax.tree.unflatten(tree, rest[: len(leaves)])
-        return matmul(x if x.dtype == BF16 else Quantized(x, rest[-1]), weight)
+        precision = FAST_FP8_PRESETS[0] if name.endswith("fast sums") else None
+        return matmul(x if x.dtype == BF16 else Quantized(x, rest[-1]), weight, precision=precision)
 
     return Row(
         f"2:4 {name} {shape}",

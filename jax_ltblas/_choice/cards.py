@@ -1,15 +1,14 @@
 """The cards for which the default's rules, measured on an H100, are taken to hold."""
 
-from typing import Any
-
-from jax_ltblas._choice.task import Rule
-from jax_ltblas._runtime.gpu import compute_capability
+from jax_ltblas._runtime.gpu import Card
 
 # Older cards lack the tensor cores and the shared memory that the rules rest on.
 _OLDEST_RULED_CAPABILITY = (8, 0)
 
 
-def rule_for_old_card(gpu: Any | None) -> Rule | None:
-    if gpu is not None and compute_capability(gpu) < _OLDEST_RULED_CAPABILITY:
-        return Rule(False, f"no measured rule covers the {gpu.device_kind}")
+def why_no_rule_holds(card: Card | None) -> str | None:
+    if card is None:
+        return "the card is unknown, or the program has several kinds, and XLA runs on any"
+    if card.capability < _OLDEST_RULED_CAPABILITY:
+        return f"no measured rule covers the {card.name}"
     return None

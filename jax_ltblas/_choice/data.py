@@ -40,8 +40,14 @@ def shapes_of(arrays: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
 
 
 @functools.cache
+def _pool_on(device: Any) -> jax.Array:
+    return jax.device_put(
+        np.random.default_rng(0).standard_normal(_POOL_LENGTH, np.float32), device
+    )
+
+
 def _pool() -> jax.Array:
-    return jax.device_put(np.random.default_rng(0).standard_normal(_POOL_LENGTH, np.float32))
+    return _pool_on(jax.config.jax_default_device)
 
 
 def _draw(operand: Operand, pool: jax.Array, start: jax.Array) -> jax.Array:

@@ -5,11 +5,12 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+from jax_ltblas._choice.cards import why_no_rule_holds
 from jax_ltblas._choice.task import PLAIN, Candidate, StaleError, Task, XlaRole, key_of
 from jax_ltblas._core.errors import TuningMissError, UnsupportedError
 from jax_ltblas._core.listing import printable
 from jax_ltblas._core.options import Options
-from jax_ltblas._runtime.gpu import local_gpu
+from jax_ltblas._runtime.target import Target
 from jax_ltblas._table.entry import Entry, Key, Settings, Way
 from jax_ltblas._table.sources import Source, cache_path, must_choose_alike, sources_for
 from jax_ltblas._table.store import store_at
@@ -25,18 +26,18 @@ class Choice(NamedTuple):
     candidate: Candidate = PLAIN
 
 
-def choose(task: Task, options: Options) -> Choice:
+def choose(task: Task, options: Options, target: Target) -> Choice:
     """Raises UnsupportedError where the handler cannot serve, and TuningMissError if asked to."""
-    lookup = _Lookup(task, options, local_gpu())
+    lookup = _Lookup(task, options, target)
     choice = lookup.choose()
     return choice._replace(reason="; ".join([choice.reason, *lookup.ignored]))
 
 
-def foresee(make_task: Callable[[], Task | None], options: Options) -> Outlook:
+def foresee(make_task: Callable[[], Task | None], options: Options, target: Target) -> Outlook:
     """Whether `choose` would take the plain definition, or meet a miss. It searches nothing."""
     try:
         task = make_task()
-        is_plain = task is None or _Preview(task, options, local_gpu()).choose().candidate is PLAIN
+        is_plain = task is None or _Preview(task, options, target).choose().candidate is PLAIN
     except UnsupportedError:
         is_plain = options.implementation != "ffi"
     except TuningMissError:
@@ -49,6 +50,8 @@ def _demand_for_handler(task: Task, options: Options) -> str | None:
         return "only the library knows this format"
     if options.implementation == "ffi":
         return 'implementation="ffi" was asked for'
+    if task.xla_role is XlaRole.UNSAFE:
+        return "XLA can meet a fault of the library here, which the handler avoids"
     if options.deterministic and task.xla_role is XlaRole.AUTOTUNED:
         return "deterministic=True rules out XLA, which picks its kernels by timing them"
     return None
@@ -72,8 +75,8 @@ class _Lookup:
     """A verdict on XLA comes from a tuned entry, else from what holds of an outdated one, else
     from the rule. A first compile's entry gives only an algorithm."""
 
-    def __init__(self, task: Task, options: Options, gpu: Any | None) -> None:
-        self._task, self._options, self._gpu = task, options, gpu
+    def __init__(self, task: Task, options: Options, target: Target) -> None:
+        self._task, self._options, (self._card, self._gpu) = task, options, target
         self._demand = _demand_for_handler(task, options)
         # Why tables and entries were passed over.
         self.ignored: list[str] = []
@@ -81,7 +84,7 @@ class _Lookup:
 
     def choose(self) -> Choice:
         if self._gpu is None:
-            return self._by_rule(None, None, None)
+            return self._without_gpu()
         key, sources = key_of(self._task, self._gpu), sources_for(self._options)
         self.ignored += [f"a table is ignored: {each.damage}" for each in sources if each.damage]
         searched = None
@@ -104,6 +107,16 @@ class _Lookup:
                 absent = f"there is no entry in {names} for {key.gpu} and {key.library}"
                 raise TuningMissError(printable("; ".join(self.ignored) or absent))
         return self._by_rule(key, outdated.entry if outdated else None, searched)
+
+    def _without_gpu(self) -> Choice:
+        """No library can be asked whether it will run the problem."""
+        if self._card:
+            self._task.check_card(self._card)
+        has_no_other_way = self._task.xla_role is XlaRole.YARDSTICK
+        may_choose = self._options.implementation != "ffi" and not has_no_other_way
+        if may_choose and (reason := why_no_rule_holds(self._card)):
+            return Choice(reason)
+        return self._by_rule(None, None, None)
 
     def _follow(self, entry: Entry, source: Source) -> Choice | None:
         if entry in self._refused:
@@ -141,6 +154,8 @@ class _Lookup:
         if not self._demand:
             if outdated and outdated.ways[0] is earlier and (outdated.lead or 0) >= _LASTING_LEAD:
                 reason = f"tuned with {outdated.key.library}, it led XLA by {outdated.lead:.2f}×"
+            elif reason := why_no_rule_holds(self._card):
+                return Choice(reason)
             else:
                 like = searched.candidate.settings if searched else None
                 prefers_handler, reason = self._task.rule(self._gpu, like)

@@ -35,6 +35,7 @@ class Use(NamedTuple):
 
     problem: str
     task: Task
+    gpu: Any
     # Whether it has 64-bit arrays, which exist only under `jax.enable_x64`.
     uses_x64: bool
     # The number by which its neighbours are found.
@@ -90,6 +91,8 @@ def record(
         positional, keywords = jax.tree.unflatten(structure, filled)
         return list(filter(_is_array, jax.tree.leaves(_for_this_trace(f)(*positional, **keywords))))
 
+    if reason := jax_internals.why_no_primitives():
+        recording.decisions.append(Decision("every operation", "xla", reason))
     token = _current.set(recording)
     try:
         with _mode("uses" if recording.collects_uses else "decisions"):

@@ -8,6 +8,7 @@ import jax
 
 from jax_ltblas._choice.budget import Budget
 from jax_ltblas._choice.data import Operand, OperandSet
+from jax_ltblas._runtime.gpu import Card, card_of
 from jax_ltblas._table.entry import Key, Settings
 
 Computation = Callable[..., Sequence[jax.Array]]
@@ -38,6 +39,8 @@ class XlaRole(enum.Enum):
     # It picks its kernels by timing them, so its bits can differ between processes.
     AUTOTUNED = enum.auto()
     DETERMINISTIC = enum.auto()
+    # It can give a wrong result or crash, through a fault in a library that our handler avoids.
+    UNSAFE = enum.auto()
     # It cannot read the operands. The tuner times it on dense ones, to say what the handler gains.
     YARDSTICK = enum.auto()
 
@@ -90,17 +93,16 @@ class Contest(Protocol):
 
 
 class Task(Protocol):
-    """A problem that a handler could run. `gpu` is None when lowering on a machine without one."""
+    """A problem that a handler could run. `gpu` is None if this process has no such card."""
 
-    @property
-    def operation(self) -> str: ...
+    operation: str
+    # Names the problem in tables, so it must never change between releases.
+    key: str
+    xla_role: XlaRole
 
-    @property
-    def key(self) -> str:
-        """Names the problem in tables, so it must never change between releases."""
-
-    @property
-    def xla_role(self) -> XlaRole: ...
+    def check_card(self, card: Card) -> None:
+        """Raises UnsupportedError if that model of GPU cannot run the handler."""
+        return
 
     def library(self, gpu: Any) -> str:
         """Its name and version. Raises UnsupportedError if it is unavailable."""
@@ -121,4 +123,5 @@ class Task(Protocol):
 
 
 def key_of(task: Task, gpu: Any) -> Key:
+    task.check_card(card_of(gpu))
     return Key(task.operation, task.key, gpu.device_kind, task.library(gpu))

@@ -12,6 +12,7 @@ import jax
 
 from jax_ltblas._choice.data import OperandSet
 from jax_ltblas._core import jax_internals
+from jax_ltblas._core.errors import UnsupportedError
 
 # Below this, a wall clock measures how fast the host can launch.
 WALL_CLOCK_FLOOR_SECONDS = 200e-6
@@ -62,6 +63,8 @@ class Race:
 
         try:
             busy = _busy_seconds_by_turn(jax_internals.profile(take_turns, _light_profile()))
+        except UnsupportedError:
+            return None
         except jax.errors.JaxRuntimeError as error:
             if "ALREADY_EXISTS" not in str(error):
                 raise

@@ -33,7 +33,7 @@ def describe_environment() -> dict[str, str]:
         "cublaslt": _describe_library(lambda gpu: load_cublaslt(cuda_major_version(gpu))),
         "cublas": _describe_library(lambda gpu: load_cublas(cuda_major_version(gpu))),
         "cudnn": _describe_library(lambda _: load_cudnn()),
-        "cusparselt": _describe_library(lambda _: load_cusparselt()),
+        "cusparselt": _describe_library(load_cusparselt),
         "nvrtc": _describe_library(lambda gpu: load_nvrtc(cuda_major_version(gpu))),
     }
 

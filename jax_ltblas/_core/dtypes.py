@@ -19,6 +19,11 @@ def is_real_float(dtype: np.dtype) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
 
 
+def is_fp8(dtype: np.dtype) -> bool:
+    """Of any format, also those that no handler takes."""
+    return is_real_float(dtype) and dtype.itemsize == 1
+
+
 def needs_x64(dtype: np.dtype) -> bool:
     """Whether an operation's array of this type exists only under `jax.enable_x64`."""
     return dtype in (F64, C128)

@@ -2,16 +2,22 @@
 
 import codecs
 import contextlib
+import fcntl
 import os
 import pathlib
 import shutil
+import time
+import uuid
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 PathLike = str | os.PathLike[str]
 
 MAX_FILE_BYTES = 64 * 2**20
-_LOCK_SECONDS = 20
+_LOCK_SECONDS, _LOCK_POLL_SECONDS = 20, 0.02
+# File systems where locking has failed once, as it does on some mounts of Lustre and NFS.
+_without_locks: set[int] = set()
 
 
 def as_path(value: Any, name: str) -> pathlib.Path:
@@ -52,14 +58,37 @@ def _beside(path: pathlib.Path, suffix: str) -> pathlib.Path:
 
 @contextlib.contextmanager
 def locked(path: pathlib.Path) -> Iterator[None]:
-    """Excludes other writers. The lock dies with its process. Raises OSError, on a timeout too."""
-    import filelock  # Slow to import, and most processes write nothing.
-
+    """Excludes other writers, where the file system can. The lock dies with its process."""
     lock = _beside(path, "lock")
     lock.parent.mkdir(parents=True, exist_ok=True)
-    # Whoever may write in the folder must be able to take the lock.
-    with filelock.FileLock(lock, timeout=_LOCK_SECONDS, mode=0o666):
+    descriptor = os.open(lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    try:
+        # Whoever may write in the folder must be able to take the lock. Only its owner may say so.
+        with contextlib.suppress(OSError):
+            os.fchmod(descriptor, 0o666)
+        if (file_system := os.fstat(descriptor).st_dev) not in _without_locks:
+            try:
+                _take_lock(descriptor)
+            except OSError as error:
+                _without_locks.add(file_system)
+                warnings.warn(
+                    f"{lock} cannot be locked ({error.strerror or error}), so files there are "
+                    "written without locks. They stay whole, but if two processes write a tuning "
+                    "table at once, one's new entries may be measured again.",
+                    stacklevel=3,
+                )
         yield
+    finally:
+        os.close(descriptor)
+
+
+def _take_lock(descriptor: int) -> None:
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(_LOCK_POLL_SECONDS)
+    raise TimeoutError(f"another process has held it for {_LOCK_SECONDS} s")
 
 
 def replace_text(path: pathlib.Path, text: str) -> None:
@@ -68,14 +97,13 @@ def replace_text(path: pathlib.Path, text: str) -> None:
 
 def replace_bytes(path: pathlib.Path, data: bytes) -> None:
     """A reader sees the old file or the new, never a part. The caller holds `locked(path)`."""
-    partial = _beside(path, "partial")
+    # A name of its own, as the file system may have no locks.
+    partial = _beside(path, f"{uuid.uuid4().hex}.partial")
     if len(data) > MAX_FILE_BYTES:
         raise OSError(f"{path} would be larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
     if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
         raise PermissionError(f"{path} is not a writable file")
     try:
-        # A writer that was killed may have left one, and been another user.
-        partial.unlink(missing_ok=True)
         with partial.open("wb") as file:
             file.write(data)
             file.flush()

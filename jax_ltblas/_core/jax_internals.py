@@ -1,46 +1,140 @@
-"""The one file that relies on what JAX keeps private. CI tries it on the oldest and newest JAX."""
+"""The one file that relies on what JAX keeps private. CI tries it on the oldest and newest JAX.
+
+Each private name is looked up when it is first needed. Where JAX has dropped one, a function here
+does without it, or raises UnsupportedError so that only the feature that needs it is lost.
+"""
 
 import contextlib
 import dataclasses
 import functools
+import inspect
+import operator
+import pkgutil
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax._src import api_util, checkify, config, core, custom_partitioning, sharding_impls
-from jax._src.interpreters import batching, mlir, partial_eval
-from jax._src.lax import lax
-from jax._src.lib import _profiler, xla_client
+from jax.interpreters.mlir import ir
 from jax.sharding import NamedSharding
+
+from jax_ltblas._core.errors import UnsupportedError
 
 CanonicalPrecision = (
     tuple[jax.lax.Precision, jax.lax.Precision] | jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset
 )
 
+_RULE_TABLES = {
+    "jvp": "jax.interpreters.ad:primitive_jvps",
+    "transpose": "jax.interpreters.ad:primitive_transposes",
+    "vmap": "jax.interpreters.batching:fancy_primitive_batchers",
+    "checkpoint": "jax.interpreters.partial_eval:partial_eval_jaxpr_custom_rules",
+    "dce": "jax.interpreters.partial_eval:dce_rules",
+}
+_APPLY_PRIMITIVE = "jax.interpreters.xla:apply_primitive"
+_NEEDED_BY_PRIMITIVES = (
+    *(_RULE_TABLES[kind] for kind in ("jvp", "transpose", "vmap", "checkpoint")),
+    _APPLY_PRIMITIVE,
+)
+_NEEDED_TO_PARTITION = (
+    "jax.experimental.custom_partitioning:custom_partitioning",
+    "jax.experimental.custom_partitioning:ArrayMapping",
+    "jax.experimental.custom_partitioning:SdyShardingRule",
+    "jax._src.custom_partitioning:_custom_partitioning_lowering_rule",
+    "jax._src.custom_partitioning:_sharding_callbacks",
+    "jax._src.sharding_impls:ShardingContext",
+    "jax._src.interpreters.mlir:lower_with_sharding_in_types",
+    "jax._src.lib:xla_client.make_cpu_client",
+    "jax._src.lib:xla_client.CompileOptions",
+    "jax._src.lib:xla_client.DeviceAssignment",
+    "jax._src.lib:xla_client.DeviceList",
+    "jax.sharding:NamedSharding._to_xla_hlo_sharding",
+)
+
+
+@functools.cache
+def _optional(path: str) -> Any | None:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return None
+
+
+def _required(path: str) -> Any:
+    if (found := _optional(path)) is None:
+        raise UnsupportedError(_absence([path]))
+    return found
+
+
+def _absence(paths: Sequence[str]) -> str | None:
+    missing = ", ".join(path.replace(":", ".") for path in paths if _optional(path) is None)
+    return f"JAX {jax.__version__} lacks {missing}; upgrade jax_ltblas" if missing else None
+
+
+@functools.cache
+def why_no_primitives() -> str | None:
+    return _absence(_NEEDED_BY_PRIMITIVES)
+
+
+def why_no_partitioning() -> str | None:
+    return _absence(_NEEDED_TO_PARTITION)
+
+
+def register_rule(
+    kind: Literal["jvp", "transpose", "vmap", "checkpoint", "dce"], primitive: Any, rule: Any
+) -> None:
+    if (table := _optional(_RULE_TABLES[kind])) is not None:
+        table[primitive] = rule
+
+
+def apply_primitive(primitive: Any, *operands: Any, **params: Any) -> Any:
+    return _required(_APPLY_PRIMITIVE)(primitive, *operands, **params)
+
 
 def resolve_precision(precision: Any) -> CanonicalPrecision:
     """Applies `jax.default_matmul_precision` now, so that no later context can."""
-    return lax.canonicalize_precision(precision) or (jax.lax.Precision.DEFAULT,) * 2
+    if canonicalize := _optional("jax._src.lax.lax:canonicalize_precision"):
+        resolved = canonicalize(precision)
+    else:
+        dot = functools.partial(jax.lax.dot, precision=precision)
+        resolved = jax.make_jaxpr(dot)(*[np.ones(1, np.float32)] * 2).eqns[-1].params["precision"]
+    return resolved or (jax.lax.Precision.DEFAULT,) * 2
 
 
 def index_tuple(axes: Any) -> tuple[int, ...]:
-    return api_util._ensure_index_tuple(axes)
+    try:
+        return (operator.index(axes),)
+    except TypeError:
+        return tuple(map(operator.index, axes))
 
 
 def abstract_results(function: Callable[..., Any], *avals: Any) -> list[Any]:
     """Like `jax.eval_shape`, but on abstract values, with their sharding and varying axes."""
-    debug_info = api_util.debug_info("jax_ltblas", function, avals, {})
-    return partial_eval.abstract_eval_fun(function, *avals, debug_info=debug_info)
+    describe = _optional("jax._src.api_util:debug_info")
+    evaluate = _optional("jax._src.interpreters.partial_eval:abstract_eval_fun")
+    if describe is None or evaluate is None:
+        return jax.make_jaxpr(lambda *operands: function(*operands))(*avals).out_avals
+    return evaluate(function, *avals, debug_info=describe("jax_ltblas", function, avals, {}))
 
 
 def align_varying_axes(*operands: jax.Array) -> list[jax.Array]:
     """Inside `shard_map`, makes every operand vary over the axes that any of them does."""
-    return list(core.auto_insert_reshard(*operands))
+    if align := _optional("jax._src.core:auto_insert_reshard"):
+        return list(align(*operands))
+    varying = [jax.typeof(x).mat.varying for x in operands]
+    lacking = (tuple(frozenset().union(*varying) - own) for own in varying)
+    return [
+        jax.lax.pcast(x, axes, to="varying") if axes else x
+        for x, axes in zip(operands, lacking, strict=True)
+    ]
 
 
 def with_weak_type(value: jax.Array, dtype: np.dtype, weak_type: bool) -> jax.Array:
-    return lax._convert_element_type(value, dtype, weak_type, warn_on_complex_to_real_cast=False)
+    if convert := _optional("jax._src.lax.lax:_convert_element_type"):
+        return convert(value, dtype, weak_type, warn_on_complex_to_real_cast=False)
+    params = {"new_dtype": np.dtype(dtype), "weak_type": weak_type, "sharding": None}
+    return jax.lax.convert_element_type_p.bind(value, **params)
 
 
 def explicit_sharding(aval: Any) -> NamedSharding | None:
@@ -53,17 +147,24 @@ def has_reduction_annotation(aval: Any) -> bool:
 
 
 def sharding_with_batch_axis(axis_data: Any, sharding: NamedSharding) -> NamedSharding:
-    return batching.get_sharding_for_vmap(axis_data, sharding, 0)
+    partitions = (axis_data.explicit_mesh_axis, *sharding.spec.partitions)
+    return sharding.update(spec=sharding.spec.update(partitions=partitions))
 
 
 def mapped_first(axis_data: Any, x: jax.Array, axis: int | None) -> jax.Array:
     """With `vmap`'s axis in front. An operand that lacks it is repeated."""
-    return batching.bdim_at_front(x, axis, axis_data.size, axis_data.explicit_mesh_axis)
+    if axis is not None:
+        return jnp.moveaxis(x, axis, 0)
+    sharding = explicit_sharding(jax.typeof(x))
+    if sharding is None and axis_data.explicit_mesh_axis:
+        sharding = NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
+    sharding = sharding and sharding_with_batch_axis(axis_data, sharding)
+    return jax.lax.broadcast(x, [axis_data.size], out_sharding=sharding)
 
 
-def constrained(ctx: mlir.LoweringRuleContext, value: Any, aval: Any) -> Any:
+def constrained(ctx: Any, value: Any, aval: Any) -> Any:
     """A lowered value, held to the sharding that is part of its type."""
-    return mlir.lower_with_sharding_in_types(ctx, value, aval)
+    return _required("jax._src.interpreters.mlir:lower_with_sharding_in_types")(ctx, value, aval)
 
 
 def hlo_sharding(array: jax.ShapeDtypeStruct) -> Any:
@@ -81,13 +182,15 @@ class _Unpickled:
 
 
 def lower_custom_partitioning(
-    ctx: mlir.LoweringRuleContext, values: Sequence[Any], params: Any, identity: str
+    ctx: Any, values: Sequence[Any], params: Any, identity: str
 ) -> Sequence[Any]:
     """JAX's own rule, with `identity` in place of the address by which it names its callback.
 
     The rule asks for the devices but only counts them. Declaring that a primitive needs the real
     ones would stop it from lowering for an AbstractMesh, on every platform.
     """
+    from jax._src import custom_partitioning, sharding_impls
+
     module: Any = ctx.module_context
     count = module.axis_context.num_devices
     stand_in = sharding_impls.ShardingContext(count, (jax.local_devices()[0],) * count)
@@ -100,18 +203,19 @@ def lower_custom_partitioning(
     module.add_keepalive(_Unpickled(callbacks.setdefault(identity.encode(), callback)))
     # jax_remove_custom_partitioning_ptr_from_cache_key hides the first from the cache.
     for name in ("backend_config", "jax_ltblas.identity"):
-        attributes[name] = mlir.ir.StringAttr.get(identity)
+        attributes[name] = ir.StringAttr.get(identity)
     return results
 
 
 @functools.cache
 def _private_cpu() -> Any:
     """JAX's own CPU backend may be switched off."""
-    return xla_client.make_cpu_client(num_devices=1)
+    return _required("jax._src.lib:xla_client.make_cpu_client")(num_devices=1)
 
 
 def partition_on_cpu(module: Any, device_count: int) -> str:
     """One device's HLO. Nothing runs, so a single device can stand for them all."""
+    xla_client = _required("jax._src.lib:xla_client")
     client, options = _private_cpu(), xla_client.CompileOptions()
     options.num_partitions = device_count
     options.device_assignment = xla_client.DeviceAssignment.create(np.zeros((1, device_count), int))
@@ -123,32 +227,62 @@ def partition_on_cpu(module: Any, device_count: int) -> str:
 
 
 def knows_its_devices(lowered: Any) -> bool:
-    return lowered._lowering._device_list is not None
+    return getattr(getattr(lowered, "_lowering", None), "_device_list", ()) is not None
 
 
-def module_cache(ctx: mlir.LoweringRuleContext) -> dict[Any, Any]:
+def devices_of_program() -> Sequence[Any] | None:
+    """Those of the program that is being lowered. None if it has none yet, or if JAX hides them.
+
+    JAX tells a rule its devices only if the primitive always needs them, which would stop it from
+    lowering for an AbstractMesh.
+    """
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "lower_sharding_computation":
+        frame = frame.f_back
+    devices = frame and frame.f_locals.get("device_list")
+    return tuple(devices) if devices else None
+
+
+def lower_anew_for_each_device(primitive: Any) -> None:
+    """Otherwise JAX uses one lowering for all the devices of a backend."""
+    needing_devices = _required("jax._src.dispatch:prim_requires_devices_during_lowering")
+    if primitive not in needing_devices:
+        _required("jax._src.dispatch:jaxpr_has_prim_requiring_devices.cache_clear")()
+        needing_devices.add(primitive)
+
+
+def module_cache(ctx: Any) -> dict[Any, Any]:
     """A dictionary that lasts while one program is lowered."""
-    return ctx.module_context.cached_primitive_lowerings.setdefault("jax_ltblas", {})
+    caches = getattr(ctx.module_context, "cached_primitive_lowerings", {})
+    return caches.setdefault("jax_ltblas", {})
 
 
-def lowering_platforms(ctx: mlir.LoweringRuleContext) -> tuple[str, ...]:
-    return mlir._platforms_for_eqn(ctx)
+def lowering_platforms(ctx: Any) -> tuple[str, ...]:
+    return _required("jax._src.interpreters.mlir:_platforms_for_eqn")(ctx)
 
 
-def is_exporting(ctx: mlir.LoweringRuleContext) -> bool:
+def is_exporting(ctx: Any) -> bool:
+    _required("jax._src.interpreters.mlir:LoweringParameters.for_export")
     return ctx.module_context.lowering_parameters.for_export
 
 
-@contextlib.contextmanager
-def inside(equation: Any) -> Iterator[None]:
-    """The context in which the programs that an equation holds were traced."""
+def inside(equation: Any) -> contextlib.AbstractContextManager[None] | None:
+    """The context in which the programs that an equation holds were traced, if it can be made."""
     if equation.primitive.name != "shard_map":
-        yield
-        return
+        return contextlib.nullcontext()
     params = equation.params
-    manual = [(axis, params["mesh"].shape[axis]) for axis in params["newly_manual_axes"]]
-    with core.extend_axis_env_nd(manual), config._check_vma(params["check_vma"]):
-        yield
+    with_axes = _optional("jax._src.core:extend_axis_env_nd")
+    checking = _optional("jax._src.config:_check_vma")
+    if with_axes is None or checking is None or "newly_manual_axes" not in params:
+        return None
+
+    @contextlib.contextmanager
+    def context() -> Iterator[None]:
+        manual = [(axis, params["mesh"].shape[axis]) for axis in params["newly_manual_axes"]]
+        with with_axes(manual), checking(params["check_vma"]):
+            yield
+
+    return context()
 
 
 def is_offloaded(equation: Any) -> bool:
@@ -157,7 +291,7 @@ def is_offloaded(equation: Any) -> bool:
 
 
 def memory_space(kind: str) -> Any:
-    return core.mem_kind_to_space(kind)
+    return jax.memory.Space.Host if kind.endswith("host") else jax.memory.Space.Device
 
 
 def traced_transpose(value: Any) -> tuple[jax.Array, tuple[int, ...]] | None:
@@ -170,20 +304,24 @@ def traced_transpose(value: Any) -> tuple[jax.Array, tuple[int, ...]] | None:
 
 def is_staging() -> bool:
     """Whether operations are being collected into a program, as under `jit`, and not run."""
-    trace: Any = core.trace_ctx.trace
-    while trace is not None and not isinstance(trace, partial_eval.DynamicJaxprTrace):
+    staging = _optional("jax._src.interpreters.partial_eval:DynamicJaxprTrace")
+    trace = getattr(_optional("jax._src.core:trace_ctx"), "trace", None) if staging else None
+    while trace is not None and type(trace) is not staging:
         trace = getattr(trace, "parent_trace", None)
     return trace is not None
 
 
 def register_nan_check(primitive: Any) -> None:
     """Makes `checkify.float_checks` look at the primitive's results."""
-    checkify.error_checks[primitive] = functools.partial(checkify.nan_error_check, primitive)
+    checks = _optional("jax._src.checkify:error_checks")
+    if checks is not None and (check := _optional("jax._src.checkify:nan_error_check")):
+        checks[primitive] = functools.partial(check, primitive)
 
 
 def profile(action: Callable[[], None], options: Any) -> Any:
     """The profile of an action, which `jax.profiler.trace` would write to disk and convert."""
-    session = _profiler.ProfilerSession(options)
+    _required("jax._src.lib:_profiler.ProfilerSession.stop_and_get_profile_data")
+    session = _required("jax._src.lib:_profiler.ProfilerSession")(options)
     try:
         action()
     finally:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.interpreters.mlir import ir
 from jax.sharding import AbstractMesh, NamedSharding
 
@@ -41,6 +40,12 @@ def device_count(ctx: Any) -> int:
     return int(np.prod([n for axis, n in mesh.shape.items() if axis not in context.manual_axes]))
 
 
+def has_several_devices(ctx: Any) -> bool:
+    """Of the whole program, which may then run collectives beside this operation."""
+    mesh = _shard_map_mesh(ctx)
+    return (ctx.module_context.axis_context.num_devices if mesh is None else mesh.size) > 1
+
+
 def is_partitioned(ctx: Any) -> bool:
     return device_count(ctx) > 1
 
@@ -58,7 +63,7 @@ def obstacle(ctx: Any) -> str | None:
         return "a custom call that is partitioned outside shard_map cannot be exported"
     if not getattr(jax.config, "jax_use_shardy_partitioner", True):
         return "partitioning it needs Shardy, and jax_use_shardy_partitioner is off"
-    return None
+    return jax_internals.why_no_partitioning()
 
 
 def lower_partitioned(
@@ -78,6 +83,13 @@ def lower_partitioned(
     `partition` takes, for each operand and then each result, the tile that each device holds along
     each dimension. Calls with one `identity` must be partitioned alike.
     """
+    # `obstacle` has checked that these exist.
+    from jax.experimental.custom_partitioning import (
+        ArrayMapping,
+        SdyShardingRule,
+        custom_partitioning,
+    )
+
     count, avals_out = device_count(ctx), ctx.avals_out
 
     order = [*precedence, *range(len(precedence), len(values))]

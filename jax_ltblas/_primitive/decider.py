@@ -10,6 +10,7 @@ from jax_ltblas._core.dtypes import needs_x64
 from jax_ltblas._core.errors import TuningMissError, UnsupportedError
 from jax_ltblas._core.options import Options
 from jax_ltblas._primitive.operation import Site
+from jax_ltblas._runtime.target import Target
 
 IS_EMPTY = "it is empty, so there is nothing to compute"
 
@@ -20,6 +21,8 @@ class Decider:
     def __init__(self, options: Options, remedy: str | None) -> None:
         """`remedy` is the operation's."""
         self.options, self._remedy, self.recording = options, remedy, current_recording()
+        # Until the lowering rule has found that the program is for a GPU, nothing is known.
+        self.target = Target(None, None)
         # While tuning collects its problems, the number by which this use's neighbours are found.
         collects = self.recording and self.recording.collects_uses
         self.mark = next(self.recording.marks) if self.recording and collects else None
@@ -29,10 +32,12 @@ class Decider:
         if (task := site.make_task()) is None:
             return Choice(IS_EMPTY)
         if self.recording is None or self.mark is None:
-            return choose(task, self.options)
+            return choose(task, self.options, self.target)
         wide = any(needs_x64(aval.dtype) for aval in arrays.values())
         sizes = {i: count_bytes([aval]) for i, aval in arrays.items()}
-        self.recording.uses.append(Use(str(site.problem), task, wide, self.mark, sizes))
+        if (gpu := self.target.gpu) is None:
+            raise UnsupportedError("only a GPU of this process can be tuned for")
+        self.recording.uses.append(Use(str(site.problem), task, gpu, wide, self.mark, sizes))
         return None
 
     def settle(

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from jax.extend.core import Primitive
-from jax.interpreters import mlir, xla
+from jax.interpreters import mlir
 
 from jax_ltblas._choice.recorder import is_recording
 from jax_ltblas._choice.task import Computation
@@ -43,7 +43,7 @@ def declare_plain_primitive(name: str, plain: Computation) -> Primitive:
 def _with_shape_rule(name: str, plain: Computation) -> Primitive:
     primitive = Primitive(name)
     primitive.multiple_results = True
-    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+    primitive.def_impl(functools.partial(jax_internals.apply_primitive, primitive))
     jax_internals.register_nan_check(primitive)
 
     @primitive.def_abstract_eval
@@ -56,6 +56,10 @@ def _with_shape_rule(name: str, plain: Computation) -> Primitive:
 
 def takes_plain_definition(options: Options, *avals: Any) -> bool:
     """Whether a public function must bind no primitive, given its operands' and result's types."""
+    if reason := jax_internals.why_no_primitives():
+        if options.implementation == "ffi":
+            raise UnsupportedError(f'implementation="ffi" cannot run anything: {reason}')
+        return True
     if any(map(jax_internals.has_reduction_annotation, avals)):
         # JAX expands these types before lowering, and can do so only for its own primitives.
         if options.implementation == "ffi":

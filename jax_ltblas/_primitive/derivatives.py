@@ -14,6 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from jax_ltblas._choice.task import Computation
+from jax_ltblas._core.jax_internals import register_rule
 
 Jvp = tuple[Sequence[jax.Array], Sequence[Any]]
 
@@ -40,7 +41,7 @@ def _apply(
 
 
 def define_jvp(primitive: Primitive, rule: Callable[..., Jvp]) -> None:
-    ad.primitive_jvps[primitive] = functools.partial(_apply, rule, primitive.bind, ad.Zero)
+    register_rule("jvp", primitive, functools.partial(_apply, rule, primitive.bind, ad.Zero))
 
 
 def with_jvp(

@@ -23,8 +23,8 @@ from jax_ltblas._primitive.values import (
     is_donated,
     look_through_transposes,
 )
+from jax_ltblas._runtime import target
 from jax_ltblas._runtime.extension import require_handlers
-from jax_ltblas._runtime.gpu import local_gpu
 
 # mlir.LoweringRuleContext, whose annotations do not say that abstract values have shapes.
 RuleContext = Any
@@ -35,6 +35,11 @@ def lower(
 ) -> Sequence[ir.Value]:
     stored = [look_through_transposes(value) for value in values]
     origins = [Origin(order, belongs_to_caller(x), is_donated(x)) for x, order in stored]
+    if operation.restated and (other := operation.restated(ctx.avals_in, options, **params)):
+        return mlir.lower_fun(other)(ctx, *values)
+    is_free_to_choose = options.implementation != "ffi"
+    if operation.with_peers and is_free_to_choose and jax_partitioner.has_several_devices(ctx):
+        params = operation.with_peers(**params)
     if operation.remedy:
         options = options._replace(implementation="ffi")
     site = operation.locate(ctx.avals_in, origins, **params)
@@ -46,11 +51,12 @@ def lower(
         nonlocal lower_whole
         if reason := _reason_for_xla(ctx, options.implementation):
             return Choice(reason)
+        decider.target = target.current_target(ctx.primitive)
         if site.hopeless and options.implementation != "ffi":
             return Choice(site.hopeless)
         if not jax_partitioner.is_partitioned(ctx):
             if not all(isinstance(size, int) for aval in ctx.avals_in for size in aval.shape):
-                return _choose_for_any_size(site, options.on_miss)
+                return _choose_for_any_size(site, options.on_miss, decider.target.gpu)
             return decider.choose(site, dict(enumerate([*ctx.avals_in, *ctx.avals_out])))
         bind = functools.partial(ctx.primitive.bind, options=options)
         if operation.for_mesh and (restated := operation.for_mesh(bind, ctx.avals_in, **params)):
@@ -82,12 +88,12 @@ def _reason_for_xla(ctx: RuleContext, implementation: str) -> str | None:
     return None
 
 
-def _choose_for_any_size(site: Site, on_miss: str) -> Choice:
+def _choose_for_any_size(site: Site, on_miss: str, gpu: Any | None) -> Choice:
     if site.for_any_size is None:
         raise UnsupportedError("its shapes are symbolic")
     if on_miss == "error":
         raise TuningMissError("no table holds symbolic shapes, so export concrete ones")
-    candidate = site.for_any_size(local_gpu())
+    candidate = site.for_any_size(gpu)
     return Choice(f"its shapes are symbolic; {candidate.description}", candidate)
 
 

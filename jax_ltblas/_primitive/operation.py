@@ -93,3 +93,9 @@ class Operation(NamedTuple):
     # For an operation that only a handler can run, so that `plain` gives no more than types: what
     # a user can do where the handler cannot serve.
     remedy: str | None = None
+    # From the operands' abstract values and the options to other operations that replace this use,
+    # or None. Only when lowering are the sizes final, as `vmap` changes them.
+    restated: Callable[..., Computation | None] | None = None
+    # Gives the parameters for a program of several devices, where a collective may hold a part of
+    # the GPU while the handler runs.
+    with_peers: Callable[..., dict[str, Any]] | None = None

@@ -105,8 +105,18 @@ class Partitioner:
             self._once("verdicts", lambda: digest_of_verdicts(options)),
             jax_partitioner.device_count(self._ctx),
             tuple(self._ctx.module_context.platforms),
+            self._decider.target.card,
+            self._libraries(),
         )
         return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def _libraries(self) -> str | None:
+        """Their versions decide the algorithms, workspaces and faults of each device's program."""
+        task, gpu = self._whole.site.make_task(), self._decider.target.gpu
+        try:
+            return task.library(gpu) if task and gpu else None
+        except UnsupportedError as error:
+            return str(error)
 
     def _common_outlook(self) -> Outlook | None:
         """Of every share that a device might get, if they have one."""
@@ -119,7 +129,7 @@ class Partitioner:
         for parts in possible_parts(sizes, axis_sizes):
             if (site := self._whole.of(parts).site).problem not in seen:
                 seen.add(site.problem)
-                outlooks.add(foresee(site.make_task, options))
+                outlooks.add(foresee(site.make_task, options, self._decider.target))
                 if len(outlooks) > 1 or "other" in outlooks or len(seen) > _MAX_SHARES:
                     return None
         return outlooks.pop()

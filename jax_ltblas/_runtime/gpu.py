@@ -1,7 +1,7 @@
-"""The GPU that this process compiles for."""
+"""This process's GPUs."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -11,13 +11,32 @@ from jax_ltblas._core.errors import UnsupportedError
 _TIMING_OVERHEAD_BYTES = 768 * 2**20
 
 
-def local_gpu() -> Any | None:
-    """JAX's default device if that is an NVIDIA GPU, else the first such GPU. Starts JAX."""
+class Card(NamedTuple):
+    """A model of GPU."""
+
+    name: str
+    capability: tuple[int, ...]
+
+    @property
+    def dotted_capability(self) -> str:
+        return ".".join(map(str, self.capability))
+
+
+def card_of(gpu: Any) -> Card:
+    return Card(gpu.device_kind, compute_capability(gpu))
+
+
+def local_gpus() -> list[Any]:
+    """Starts JAX."""
     try:
-        gpus = jax.local_devices(backend="cuda")
+        return jax.local_devices(backend="cuda")
     except RuntimeError:
-        return None
-    default = jax.config.jax_default_device
+        return []
+
+
+def local_gpu() -> Any | None:
+    """JAX's default device if that is an NVIDIA GPU, else the first such GPU."""
+    gpus, default = local_gpus(), jax.config.jax_default_device
     return default if default in gpus else next(iter(gpus), None)
 
 
@@ -30,7 +49,7 @@ def gpu_holding(array: jax.Array) -> Any:
         )
     else:
         device = array.addressable_shards[0].device
-    if local_gpu() is None or device not in jax.local_devices(backend="cuda"):
+    if device not in local_gpus():
         raise UnsupportedError(
             f"the handlers need an NVIDIA GPU, and the platform is {device.platform}"
         )
@@ -47,11 +66,10 @@ def compute_capability(gpu: Any) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", gpu.compute_capability)))
 
 
-def require_fp8(gpu: Any) -> None:
-    if compute_capability(gpu) < (8, 9):
+def require_fp8(card: Card) -> None:
+    if card.capability < (8, 9):
         raise UnsupportedError(
-            f"FP8 needs compute capability 8.9, and the {gpu.device_kind} has "
-            f"{gpu.compute_capability}"
+            f"FP8 needs compute capability 8.9, and the {card.name} has {card.dotted_capability}"
         )
 
 

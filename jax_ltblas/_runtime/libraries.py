@@ -1,14 +1,15 @@
 """NVIDIA's libraries, in the copies that XLA uses."""
 
 import functools
-import importlib.util
-import pathlib
-import re
+import importlib.metadata
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._runtime.extension import native
+
+# The version on which the tests have run.
+PROVEN_CUSPARSELT = "0.8"
 
 
 class Library(NamedTuple):
@@ -48,24 +49,27 @@ def load_cudnn() -> Library:
 
 
 @functools.cache
-def load_cusparselt() -> Library:
-    """JAX does not load it, so this looks in NVIDIA's wheels, whose folders have moved before."""
-    name, package = "libcusparseLt.so.0", importlib.util.find_spec("nvidia")
-    folders = (package and package.submodule_search_locations) or ()
-    files = [file for each in folders for file in pathlib.Path(each).glob(f"*/lib/{name}")]
-    # By its path, because PyTorch may have brought, and loaded, one that is too old.
-    newest = max(files, key=_version_in_header, default=name)
-    return _load("cuSPARSELt", native.load_cusparselt, [str(newest)])
+def load_cusparselt(cuda_major: int | None) -> Library:
+    """JAX does not load it, so this looks for NVIDIA's wheel for that version of CUDA."""
+    name = "libcusparseLt.so.0"
+    wheels = [
+        wheel
+        for major in _cuda_majors(cuda_major)
+        for wheel in importlib.metadata.distributions(name=f"nvidia-cusparselt-cu{major}")
+    ]
+    # PyTorch may have brought, and loaded, another version. A path gets this one all the same.
+    wheels.sort(key=lambda wheel: not wheel.version.startswith(f"{PROVEN_CUSPARSELT}."))
+    files = [file for wheel in wheels for file in wheel.files or () if file.name == name]
+    paths = [str(file.locate()) for file in files]
+    return _load("cuSPARSELt", native.load_cusparselt, paths or [name])
 
 
-def _version_in_header(library: Any) -> list[int]:
-    header = library.parents[1] / "include" / "cusparseLt.h"
-    text = header.read_text(encoding="utf-8", errors="replace") if header.is_file() else ""
-    return list(map(int, re.findall(r"#define CUSPARSELT_VER_\w+ (\d+)", text)))
+def _cuda_majors(cuda_major: int | None) -> tuple[int, ...]:
+    return (13, 12) if cuda_major is None else (cuda_major,)
 
 
 def _versioned(name: str, cuda_major: int | None) -> list[str]:
-    return [f"{name}.so.{major}" for major in ((13, 12) if cuda_major is None else (cuda_major,))]
+    return [f"{name}.so.{major}" for major in _cuda_majors(cuda_major)]
 
 
 def _load(name: str, load: Callable[[list[str]], tuple[str, int]], files: list[str]) -> Library:

@@ -49,7 +49,8 @@ class BatchNorm(nnx.BatchNorm):
         """`activation(normalised * scale + bias + residual)`. Training updates the moments."""
         running = Moments(self.mean[...], self.var[...])
         scale, bias = (None if each is None else each[...] for each in (self.scale, self.bias))
-        x, mean, var, scale, bias = self.promote_dtype((x, *running, scale, bias), dtype=self.dtype)
+        # The moments only take part in the promotion. A variance can exceed f16's range.
+        x, _, _, scale, bias = self.promote_dtype((x, *running, scale, bias), dtype=self.dtype)
         # As in `norm(x) + residual`. The functions would keep x's type.
         terms = [each for each in (scale, bias) if each is not None and self.dtype is None]
         dtype = jnp.result_type(self.dtype or x, *terms, *[residual] * (residual is not None))
@@ -58,18 +59,18 @@ class BatchNorm(nnx.BatchNorm):
             "axis": self.axis,
             "epsilon": self.epsilon,
             "residual": residual,
+            "mask": mask,
             "activation": self.activation,
             "implementation": self.implementation,
         }
         if self._uses_running_average(use_running_average):
-            return batch_norm_inference(x, scale, bias, Moments(mean, var), **shared)
+            return batch_norm_inference(x, scale, bias, running, **shared)
         y, updated = batch_norm(
             x,
             scale,
             bias,
             running=running,
             momentum=self.momentum,
-            mask=mask,
             axis_name=self.axis_name,
             axis_index_groups=self.axis_index_groups,
             **shared,

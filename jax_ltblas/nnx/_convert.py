@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, ClassVar, NoReturn
 
 from flax import nnx
+from jax import lax
 from jax.typing import DTypeLike
 
 from jax_ltblas._arrays.arguments import Block
@@ -41,6 +42,7 @@ def convert(
     sparsify: bool = False,
     prune: bool = False,
     recipe: str | None = None,
+    precision: lax.PrecisionLike = None,
 ) -> Report[Conversion]:
     """Swaps a model's `Linear`, `LinearGeneral` and `BatchNorm` layers for ours, in place.
 
@@ -55,14 +57,16 @@ def convert(
         sparsify: compress them, for inference. They must be 2:4 already, unless `prune` is true.
         prune: first keep the two largest of each four, which costs accuracy without retraining.
         recipe: keep them dense, and train them through `lt.quantized_dot_general(recipe)`.
+        precision: to give those layers, as a `..._FAST_ACCUM` preset. `None` keeps each one's own.
 
     Returns:
         A sequence that prints as a table, and has `.as_dicts()`. Each layer with variables has an
         entry with `.path`, `.layer`, `.reason` and `.action`: `"swapped"`, `"quantized"`,
         `"sparse"`, `"trainable"` or `"skipped"`.
     """
-    request = checked_request(quantize, block, quantize_inputs, sparsify, prune, recipe)
-    found = [each for each in nnx.iter_graph(model) if isinstance(each[1], nnx.Module)]
+    request = checked_request(quantize, block, quantize_inputs, sparsify, prune, recipe, precision)
+    graph = list(nnx.iter_graph(model))
+    found = [each for each in graph if isinstance(each[1], nnx.Module)]
     if not (modules := [module for _, module in found]):
         raise TypeError(
             f"convert: model must be or hold a flax.nnx.Module, not {type(model).__name__}. For "
@@ -72,7 +76,7 @@ def convert(
     layers = {path: module for path, module in found if _has_variables(module)}
     selected = _select(layers, weights, request)
 
-    planner = Planner(request, Freezable(modules, list(selected.values())))
+    planner = Planner(request, Freezable([node for _, node in graph], list(selected.values())))
     swaps, entries = [], []
     for path, layer in layers.items():
         name = ".".join(map(str, path)) or "(the model)"
@@ -82,6 +86,13 @@ def convert(
             error.add_note(f"convert met this in {name}, and leaves the model unchanged.")
             raise
         entries.append(Conversion(name, type(layer).__name__, swap.action, swap.reason))
+
+    chosen = [entry for path, entry in zip(layers, entries, strict=True) if path in selected]
+    if not request.is_empty and all(entry.action in ("skipped", "swapped") for entry in chosen):
+        reasons = "".join(f"\n  {entry.path} ({entry.layer}): {entry.reason}" for entry in chosen)
+        raise ValueError(
+            f"convert: no selected weight can be converted, so the model is unchanged.{reasons}"
+        )
 
     # The layers stay the same objects, so whatever else refers to them sees the change.
     for layer, swap in zip(layers.values(), swaps, strict=True):

@@ -1,8 +1,9 @@
 """Why `convert` must leave a layer, or its weight, as it is."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
@@ -58,28 +59,45 @@ def obstacle_to_8_bits(layer: Any) -> str | None:
 
 
 class Freezable:
-    """Knows the whole model, as other modules may need a kernel to stay a dense parameter."""
+    """Knows the whole model, as other parts of it may need a kernel to stay a dense parameter."""
 
-    def __init__(self, modules: Sequence[Any], selected: Sequence[Any]) -> None:
-        frozen = {id(layer) for layer in selected if not obstacle_to_swapping(layer)}
+    def __init__(self, nodes: Sequence[Any], selected: Sequence[Any]) -> None:
+        """`nodes` are all that `nnx.iter_graph` gives: modules, containers and variables."""
+        frozen = {
+            id(layer)
+            for layer in selected
+            if not (obstacle_to_swapping(layer) or _obstacle_to_freezing(layer))
+        }
         self._needed: dict[int, str] = {}
-        for module in modules:
-            name = type(module).__name__
-            if isinstance(module, nnx.SpectralNorm | nnx.WeightNorm):
-                inner = (node for _, node in nnx.iter_graph(module))
+        for node in nodes:
+            name = type(node).__name__
+            if isinstance(node, nnx.SpectralNorm | nnx.WeightNorm):
+                inner = (each for _, each in nnx.iter_graph(node))
                 self._needed |= dict.fromkeys(map(id, inner), f"a {name} rewrites it at each call")
-            elif id(module) not in frozen:
-                for value in vars(module).values():
-                    self._needed.setdefault(id(value), f"it is tied to a dense {name}'s")
+            holder = "dense " * isinstance(node, nnx.Module) + name
+            for value in _children(node, but="kernel" if id(node) in frozen else None):
+                self._needed.setdefault(id(value), f"it is tied to a {holder}'s")
 
     def obstacle(self, layer: Any) -> str | None:
-        if getattr(layer, "batch_axis", None):
-            return "it has batch axes"
-        if layer.promote_dtype is not promote_dtype:
-            return "the layer has a promote_dtype of its own, which may change it"
-        if matrix_shape(layer) is None:
-            return "its last axes are not the layer's features; stack layers along axis 0"
-        return self._needed.get(id(layer.kernel))
+        return _obstacle_to_freezing(layer) or self._needed.get(id(layer.kernel))
+
+
+def _children(node: Any, but: str | None) -> list[Any]:
+    if isinstance(node, nnx.Pytree):
+        return [value for name, value in vars(node).items() if name != but]
+    if isinstance(node, Mapping):
+        return list(node.values())
+    return [each for each in jax.tree.leaves(node, lambda x: x is not node) if each is not node]
+
+
+def _obstacle_to_freezing(layer: Any) -> str | None:
+    if getattr(layer, "batch_axis", None):
+        return "it has batch axes"
+    if layer.promote_dtype is not promote_dtype:
+        return "the layer has a promote_dtype of its own, which may change it"
+    if matrix_shape(layer) is None:
+        return "its last axes are not the layer's features; stack layers along axis 0"
+    return None
 
 
 def refuse_if_lent_to_a_transform(modules: Sequence[Any]) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_ltblas._arrays.arguments import Block, as_block, check_type
+from jax_ltblas._core.jax_internals import resolve_precision
 from jax_ltblas._ops.training.api import QuantizedDotGeneral, quantized_dot_general
 from jax_ltblas.nnx._frozen import Freezing
 
@@ -16,6 +17,7 @@ class Request(NamedTuple):
     freezing: Freezing | None
     quantizes_inputs: bool
     training_product: QuantizedDotGeneral | None
+    precision: Any
 
     @property
     def is_empty(self) -> bool:
@@ -29,12 +31,16 @@ def checked_request(
     sparsify: bool,
     prune: bool,
     recipe: Any,
+    precision: Any,
 ) -> Request:
     dtype = None if quantize is None else _as_8_bit_type(quantize)
     freezes = dtype is not None or sparsify
     conflicts = {
         "block needs quantize": block is not None and dtype is None,
         "quantize_inputs needs quantize": quantize_inputs and dtype is None,
+        "precision goes with quantize, sparsify or recipe": (
+            precision is not None and recipe is None and not freezes
+        ),
         "prune needs sparsify=True": prune and not sparsify,
         "recipe is for training, so goes with neither quantize nor sparsify": (
             recipe is not None and freezes
@@ -45,11 +51,13 @@ def checked_request(
     }
     if conflict := next((text for text, holds in conflicts.items() if holds), None):
         raise ValueError(f"convert: {conflict}")
+    resolve_precision(precision)
     block = _BY_COLUMN if block is None else as_block("convert", block)
     return Request(
         Freezing(dtype, block, bool(prune), bool(sparsify)) if freezes else None,
         bool(quantize_inputs),
         None if recipe is None else quantized_dot_general(recipe),
+        precision,
     )
 
 

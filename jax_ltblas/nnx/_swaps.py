@@ -17,6 +17,7 @@ from jax_ltblas.nnx._obstacles import (
     obstacle_to_8_bits,
     obstacle_to_swapping,
 )
+from jax_ltblas.nnx._placement import frozen_variable
 from jax_ltblas.nnx._request import Request
 
 
@@ -45,6 +46,8 @@ class Planner:
             obstacle = self._freezable.obstacle(layer) if freezing else None
             if obstacle := obstacle_to_8_bits(layer) or obstacle:
                 return Swap("swapped", f"its weight is skipped: {obstacle}", new_class, attributes)
+            if self._request.precision is not None:
+                attributes["precision"] = self._request.precision
             if freezing:
                 return self._frozen_swap(layer, freezing, new_class, attributes)
             product = attributes["dot_general"] = self._request.training_product
@@ -66,15 +69,14 @@ class Planner:
         return Swap("sparse" if freezing.sparsifies else "quantized", reason, new_class, attributes)
 
     def _frozen_kernel(self, layer: Any, freezing: Freezing) -> nnx.Variable:
-        """No `Param`, so that gradients and optimisers pass it by."""
         shape, value = matrix_shape(layer), layer.kernel.get_value()
 
         def freeze(kernel: jax.Array) -> Any:
             return freezing.apply(kernel.reshape(shape), layer.dtype)
 
-        key = id(layer.kernel), shape, layer.dtype
+        key = id(layer.kernel), shape, layer.dtype if freezing.dtype is None else None
         if key not in self._frozen:
             is_abstract = isinstance(value, jax.ShapeDtypeStruct)
             frozen = jax.eval_shape(freeze, value) if is_abstract else freeze(layer.kernel[...])
-            self._frozen[key] = nnx.Variable(frozen)
+            self._frozen[key] = frozen_variable(layer, frozen)
         return self._frozen[key]

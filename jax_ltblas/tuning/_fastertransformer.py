@@ -35,6 +35,7 @@ _HEADER = (
     "batch_size, seq_len, head_num, size_per_head dataType ### batchCount, n, m, k, algoId, "
     "customOption, tile, numSplitsK, swizzle, reductionScheme, workspaceSize, stages, {}exec_time"
 )
+_MOST_ELEMENTS = 2**48
 _INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
 _DECIMAL = re.compile(r"([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
@@ -130,6 +131,9 @@ def _parse(text: str) -> tuple[int, dict[str, int], float]:
     fields = dict(zip(_VARIANTS[len(words)], map(int, integers), strict=True))
     if min(fields[name] for name in _SIZES) < 1:
         raise ValueError("the batch count, N, M and K must be positive")
+    m, n, k = (fields[name] for name in "mnk")
+    if fields["batch"] * max(m * n, m * k, n * k) > _MOST_ELEMENTS:
+        raise ValueError("no GPU has room for a product of these sizes")
     return int(leading[-1]), fields, float(time)
 
 

@@ -16,6 +16,7 @@ class Job:
 
     problem: str
     task: Task
+    gpu: Any
     uses_x64: bool
     # For each use, the bytes of the arrays whose neighbour XLA could fuse, by index.
     fusible: list[Mapping[int, int]] = dataclasses.field(default_factory=list)
@@ -34,7 +35,7 @@ def find_jobs(
     module: Any = record(recording, f, args, kwargs).compiler_ir()
     fusible = fusible_arrays(module)
     jobs: dict[tuple[str, str], Job] = {}
-    for problem, task, uses_x64, mark, array_bytes in recording.uses:
-        job = jobs.setdefault((task.operation, task.key), Job(problem, task, uses_x64))
+    for problem, task, gpu, uses_x64, mark, array_bytes in recording.uses:
+        job = jobs.setdefault((task.operation, task.key), Job(problem, task, gpu, uses_x64))
         job.fusible.append({i: n for i, n in array_bytes.items() if i in fusible.get(mark, ())})
     return list(jobs.values()), list(dict.fromkeys(recording.decisions))

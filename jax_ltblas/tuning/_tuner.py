@@ -19,7 +19,7 @@ from jax_ltblas._choice.data import count_bytes, shapes_of
 from jax_ltblas._choice.task import key_of
 from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._core.files import PathLike, as_path
-from jax_ltblas._runtime.gpu import has_room, local_gpu
+from jax_ltblas._runtime.gpu import has_room
 from jax_ltblas._table.changes import announce_change
 from jax_ltblas._table.entry import Entry, Key, Settings
 from jax_ltblas._table.sources import cache_path, shipped_table
@@ -87,7 +87,7 @@ class Tuner:
     def has_tuned(self, job: Job) -> bool:
         """Whether the table has a verdict from this card and library."""
         try:
-            entry = self._user_table()._get(key_of(job.task, local_gpu()))
+            entry = self._user_table()._get(key_of(job.task, job.gpu))
         except UnsupportedError:
             return False
         return entry is not None and entry.origin == "tune" and entry.is_compared_with_xla
@@ -117,7 +117,7 @@ class Tuner:
 
     def measure(self, job: Job, only: Settings | None = None) -> Outcome:
         """With `only`, times just those settings against XLA, or raises StaleError."""
-        gpu = local_gpu()
+        gpu = job.gpu
         # A fresh thread is outside the caller's contexts, and leaves this one free for Ctrl-C.
         with _one_at_a_time, concurrent.futures.ThreadPoolExecutor(1) as thread:
             try:

@@ -56,7 +56,22 @@ int main() {
   Check(scaled.a_factors().count == 2 * 8 && scaled.b_factors().Span(3) == 2 * 32 + 5 * 6);
   float factors[128] = {};
   const MatmulBuffers last = MatmulBuffers{.b_factors = factors}.OfMatrix(scaled, 2);
-  Check(last.b_factors == factors + 64 && last.bias == nullptr && scaled.matrices_per_call() == 1);
+  Check(last.b_factors == factors + 64 && last.bias == nullptr);
+  Check(scaled.MatricesPerCall(130100, 90) == 1);
+  Check(Refused("fast sums", [](auto& p) { p.fast_sums = true; }));
+
+  MatmulProblem shared = Odd();
+  Check(shared.MatricesPerCall(130100, 120) == 3);
+  shared.b.batch_stride = 0;
+  Check(shared.MatricesPerCall(130100, 120) == 1 && shared.MatricesPerCall(130600, 121) == 1);
+  Check(shared.MatricesPerCall(130100, 90) == 3 && shared.MatricesPerCall(130000, 120) == 3);
+
+  MatmulProblem vast = Odd();
+  vast.a.leading = (int64_t{1} << 30) - 1;
+  Check(!vast.RisksMisaddressing(130100));
+  ++vast.a.leading;
+  Check(vast.RisksMisaddressing(120603) && vast.RisksMisaddressing(130200));
+  Check(!vast.RisksMisaddressing(120602) && !vast.RisksMisaddressing(130300));
 
   const auto of_array = [](std::vector<int64_t> shape, int64_t batch_axis) {
     return MatrixLayout::OfArray(shape, batch_axis);

@@ -23,7 +23,11 @@ int main() {
   Check(problem.tiles() == 3 * 2 * 3);
   Check(problem.Scales(problem.variant.first) == 3 * 130 * 3);
   Check(problem.Scales(*problem.variant.second) == 3 * 257);
-  Check(problem.variant.Definitions().ends_with("LAYOUTS {1,128,0,1,0},{0,1,1,0,1}\n"));
+  Check(problem.variant.Definitions().ends_with("LAYOUTS {1,128,0,1,0,0},{0,1,1,0,1,0}\n"));
+  QuantizeProblem weighted = Odd();
+  weighted.variant.second->weighted = true;
+  Check(problem.weights() == 0 && weighted.weights() == 3 * 130);
+  Check(Refused("only the last", [](auto& p) { p.variant.first.weighted = true; }));
   Check(Refused("8 bits", [](auto& p) { p.variant.output_type = ElementType::kF16; }));
   Check(Refused("one element", [](auto& p) { p.variant.first.columns = 1; }));
   Check(Refused("needs its maxima", [](auto& p) { p.variant.second->has_maxima = false; }));

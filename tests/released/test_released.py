@@ -136,18 +136,18 @@ def test_a_table_keeps_every_entry(path, tmp_path):
     lt.tuning.Table.load(path).save(tmp_path / "again.json")
     entries, again = (json.loads(p.read_text())["entries"] for p in (path, tmp_path / "again.json"))
     assert again == entries
-    operations = "matmul scaled_matmul sparse_matmul quantize batch_norm inverse geam".split()
+    products = ("matmul", "scaled_matmul", "sparse_matmul")
+    operations = (*products, "quantize", "batch_norm", "inverse", "geam")
     assert {entry["operation"] for entry in entries} == set(operations)
 
 
 @pytest.mark.gpu
 @stored("gpu/table.json")
 def test_a_table_still_decides_its_problems(path):
-    if local_gpu().device_kind not in path.read_text():
-        return
+    is_for_this_card = local_gpu().device_kind in path.read_text()
     programs = contents.programs() | contents.sparse_programs()
     for f, *arguments in map(programs.get, contents.TUNED):
         with lt.options(table=path):
             reasons = [entry.reason for entry in lt.explain(f, *arguments)]
         assert reasons
-        assert all("tuned (" in reason for reason in reasons), reasons
+        assert all(("tuned (" in each) == is_for_this_card for each in reasons), reasons

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import jax_ltblas as lt
-from jax_ltblas._choice import lookup
+from jax_ltblas._runtime import target
 from jax_ltblas._runtime.extension import statistics
 
 from support.norms import Arguments, Reference, inference, training, with_gradients
@@ -17,7 +17,7 @@ STEPS = 40
 
 if sys.argv[1] == "cold":
     # As for a program that was lowered elsewhere: the first call makes cuDNN's handle and plans.
-    lookup.local_gpu = lambda: None
+    target.current_target = lambda _: target.Target(None, None)
 
 LAYERS = [("add_relu", -1), ("relu", 1)]
 first = Arguments.draw((24, 8, 50, 8), epilogue="add_relu")

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ltblas as lt
-from jax_ltblas._choice import lookup
+from jax_ltblas._runtime import target
 from jax_ltblas._runtime.extension import statistics
 
 STEPS = 60
 
 if sys.argv[1] == "cold":
     # As for a program that was lowered elsewhere: the first call loads the library and plans.
-    lookup.local_gpu = lambda: None
+    target.current_target = lambda _: target.Target(None, None)
 
 rng = np.random.default_rng(0)
 x, w, bias = (rng.integers(-2, 3, s).astype(np.float32) for s in ((64, 64), (64, 64), (64,)))

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import jax_ltblas as lt
-from jax_ltblas._choice import lookup
+from jax_ltblas._runtime import target
 from jax_ltblas._runtime.extension import statistics
 
 from support.matrices import conditioned
@@ -17,7 +17,7 @@ STEPS, ORDERS = 40, (3, 20, 70)
 
 if sys.argv[1] == "cold":
     # As for a program that was lowered elsewhere: the first call compiles and loads the kernels.
-    lookup.local_gpu = lambda: None
+    target.current_target = lambda _: target.Target(None, None)
 
 
 @jax.jit

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 import jax_ltblas as lt
-from jax_ltblas._choice import lookup
+from jax_ltblas._runtime import target
 from jax_ltblas._runtime.extension import statistics
 
 SHAPES_PER_PROGRAM = 50
@@ -48,7 +48,7 @@ def run_shapes(first, count):
 
 mode, count = sys.argv[1], int(sys.argv[2])
 if mode == "unsearched-shapes":
-    lookup.local_gpu = lambda: None
+    target.current_target = lambda _: target.Target(None, None)
 work = run_calls if mode == "calls" else run_shapes
 warm_up = count // 10
 work(0, warm_up)

@@ -13,16 +13,17 @@ from unittest import mock
 import jax
 import numpy as np
 
-from jax_ltblas._choice import lookup
+from jax_ltblas._choice import task
 from jax_ltblas._choice.data import Operand
 from jax_ltblas._choice.task import PLAIN, Candidate, Found, HardCase, Rule, StaleError, XlaRole
 from jax_ltblas._core import jax_internals
 from jax_ltblas._core.options import resolve_options
 from jax_ltblas._primitive.declare import declare_primitive
 from jax_ltblas._primitive.operation import Operation, ShardingRule, Site
+from jax_ltblas._runtime import target
+from jax_ltblas._runtime.gpu import Card
 from jax_ltblas._table.entry import Entry, Key, Way
 from jax_ltblas._table.table import Table
-from jax_ltblas.tuning import _tuner
 
 MILLISECONDS = {"quick": 1, "plain": 12, "slow": 30}
 
@@ -87,7 +88,7 @@ class _Contest:
         return [_candidate(name) for name in world.offered]
 
 
-class _Task:
+class _Task(task.Task):
     operation = "double"
     xla_role = XlaRole.AUTOTUNED
 
@@ -159,12 +160,12 @@ def table_of(*entries):
 @contextlib.contextmanager
 def doubling():
     vars(world).update(vars(World()))
-    cpu = jax.devices("cpu")[0]
+    cpu, card = jax.devices("cpu")[0], Card("cpu", (9, 0))
     with (
         _test_number(object()),
         jax.default_device(cpu),
         mock.patch.object(jax_internals, "lowering_platforms", return_value=("cuda",)),
-        mock.patch.object(lookup, "local_gpu", return_value=cpu),
-        mock.patch.object(_tuner, "local_gpu", return_value=cpu),
+        mock.patch.object(target, "current_target", return_value=target.Target(card, cpu)),
+        mock.patch.object(task, "card_of", return_value=card),
     ):
         yield world

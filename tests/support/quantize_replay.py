@@ -43,7 +43,11 @@ def replay_quantize(listed, target, call, operands, types):
     x, *given = listed(call, operands[0]), *operands[1:]
     assert (x.shape, x.dtype.name) == ((call.batch, call.rows, call.columns), call.input_type)
     x, results = x.astype("float32"), []
+    weights = given.pop(0) if call.layouts[-1].weighted else None
     for layout in call.layouts:
+        if layout.weighted:
+            assert layout is call.layouts[-1]
+            x = x * (weights[:, :, None] if layout.transposed else weights[:, None, :])
         assert layout.has_maxima or 0 not in layout[:2] or call.layouts == (HELD_ROWS,)
         if target == "ltblas_find_maxima":
             results.append(_flipped(_maxima(call, layout, x), layout.scale_transposed))

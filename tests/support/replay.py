@@ -7,7 +7,6 @@ from unittest import mock
 import jax
 import numpy as np
 
-from jax_ltblas._choice import lookup
 from jax_ltblas._core import jax_internals
 from jax_ltblas._ops.batch_norm import call as batch_norm_module
 from jax_ltblas._ops.geam import call as geam_module
@@ -19,6 +18,8 @@ from jax_ltblas._ops.scaled import task as scaled_task
 from jax_ltblas._ops.scaled.strategy import strategies_for
 from jax_ltblas._ops.sparse import call as sparse_module
 from jax_ltblas._ops.sparse import compression
+from jax_ltblas._runtime import target
+from jax_ltblas._runtime.gpu import Card, card_of
 
 from support.batch_norm_replay import replay_batch_norm
 from support.linear_algebra_replay import replay_geam, replay_getri, replay_kernel
@@ -29,6 +30,7 @@ from support.sparse_replay import replay_compress, replay_format, replay_sparse
 # Keeps programs that were compiled for the replay out of other tests' caches.
 _replaying = jax.make_user_context("")
 replayed_calls = []
+H100 = Card("NVIDIA H100 80GB HBM3", (9, 0))
 
 
 def _listed(xp, call, x):
@@ -42,10 +44,18 @@ def _listed(xp, call, x):
 
 
 @contextlib.contextmanager
+def lowering_for(gpu=None, card=H100):
+    """With no `gpu`, nothing is searched and no table is read."""
+    found = target.Target(card if gpu is None else card_of(gpu), gpu)
+    with mock.patch.object(target, "current_target", return_value=found):
+        yield
+
+
+@contextlib.contextmanager
 def without_gpu():
-    """Lowers with no GPU and so no search, by the strategy that a GPU would try first."""
+    """Lowers for an H100, by the strategy that a real one would try first."""
     with (
-        mock.patch.object(lookup, "local_gpu", return_value=None),
+        lowering_for(),
         mock.patch.object(scaled_task, "strategies_for", lambda each: strategies_for(each)[:1]),
     ):
         yield

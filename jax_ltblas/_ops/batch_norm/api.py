@@ -10,7 +10,7 @@ from jax_ltblas._core.operands import dispatch
 from jax_ltblas._core.options import Implementation, Options, resolve_options
 from jax_ltblas._ops.batch_norm.arguments import Arguments, Fitter
 from jax_ltblas._ops.batch_norm.combining import across_devices, updated
-from jax_ltblas._ops.batch_norm.derivatives import infer, measure, train
+from jax_ltblas._ops.batch_norm.derivatives import infer, infer_under_mask, measure, train
 from jax_ltblas._ops.batch_norm.moments import count_values
 from jax_ltblas._ops.batch_norm.norm import Axes, Moments, Norm
 from jax_ltblas._primitive.declare import takes_plain_definition
@@ -77,16 +77,18 @@ def batch_norm_inference(
     epsilon: ArrayLike = 1e-5,
     residual: ArrayLike | None = None,
     activation: Literal["relu"] | None = None,
+    mask: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> jax.Array:
     """`activation((x - mean) / sqrt(var + epsilon) * scale + bias + residual)`, in x's type.
 
-    The arguments are `batch_norm`'s.
+    The arguments are `batch_norm`'s. `mask` only keeps a NaN in the padding out of the gradients.
     """
     given = Arguments("batch_norm_inference")
     layer, arrays = _layer(given, x, scale, bias, residual, epsilon, axis, activation)
     options = resolve_options(implementation)
-    return dispatch(_inference, layer, options, *given.moments("moments", moments), *arrays)
+    mask = given.optional("mask", mask)
+    return dispatch(_inference, layer, options, mask, *given.moments("moments", moments), *arrays)
 
 
 class _Layer(NamedTuple):
@@ -145,12 +147,16 @@ class _Step:
         y, mean, variance, _ = train(self.norm, self._options, *self._operands, *self._fused)
         return sum(self._added, y), Moments(mean, variance)
 
-    def infer(self, moments: Moments, obstacle: str | None) -> jax.Array:
+    def infer(self, moments: Moments, obstacle: str | None, mask: Any = None) -> jax.Array:
         mean, variance = moments
         if self.has_traced_epsilon:
             variance += self._epsilon.astype(variance.dtype)
         norm = self.norm.replace(obstacle=obstacle)
-        (y,) = infer(norm, self._options, *self._operands, mean, variance, *self._fused)
+        operands = (*self._operands, mean, variance, *self._fused)
+        if mask is None:
+            (y,) = infer(norm, self._options, *operands)
+        else:
+            (y,) = infer_under_mask(norm, self._options, mask, *operands)
         return sum(self._added, y)
 
 
@@ -182,14 +188,21 @@ def _batch_norm(
         batch = Moments(*measure(step.norm, fit.x, *(() if mask is None else (mask,))))
         if statistics.axis_name is not None:
             batch, count = across_devices(batch, count, statistics.axis_name, statistics.groups)
-        y = step.infer(batch, f"cuDNN takes no {obstacle}, so it cannot compute these moments")
+        y = step.infer(
+            batch, f"cuDNN takes no {obstacle}, so it cannot compute these moments", mask
+        )
     else:
         y, batch = step.train()
     return y, updated(batch, count, running, momentum, statistics.unbiased)
 
 
 def _inference(
-    layer: _Layer, options: Options, mean: jax.Array, variance: jax.Array, *arguments: Any
+    layer: _Layer,
+    options: Options,
+    mask: jax.Array | None,
+    mean: jax.Array,
+    variance: jax.Array,
+    *arguments: Any,
 ) -> jax.Array:
     step = _Step("batch_norm_inference", layer, options, *arguments)
     moments = Moments(
@@ -197,4 +210,5 @@ def _inference(
     )
     # That option otherwise sends whatever it can to the handlers.
     stays = options.deterministic and options.implementation == "auto"
-    return step.infer(moments, "XLA's kernel sums nothing, so is deterministic" if stays else None)
+    obstacle = "XLA's kernel sums nothing, so is deterministic" if stays else None
+    return step.infer(moments, obstacle, None if mask is None else step.fit.as_mask(mask))

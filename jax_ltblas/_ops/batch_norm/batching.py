@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import batching
 
+from jax_ltblas._core.jax_internals import register_rule
 from jax_ltblas._ops.batch_norm.norm import Norm
 from jax_ltblas._ops.batch_norm.primitives import (
     backward_p,
@@ -21,12 +21,16 @@ from jax_ltblas._ops.batch_norm.reserve import blank_reserve
 
 def _batch(
     primitive: Primitive,
+    _: Any,
     operands: Sequence[jax.Array],
     axes: Sequence[int | None],
     *,
     norm: Norm,
     **params: Any,
 ) -> tuple[Sequence[jax.Array], list[int | None]]:
+    if all(axis is None for axis in axes):
+        results = primitive.bind(*operands, norm=norm, **params)
+        return results, [None] * len(results)
     # A reserve space fits one layout of one call, so a mapped call does without.
     if norm.has_reserve and primitive is not forward_p:
         operands, axes = operands[:-2], axes[:-2]
@@ -57,4 +61,4 @@ def _batch(
 
 
 for _primitive in (inference_p, forward_p, backward_p, tangent_p):
-    batching.primitive_batchers[_primitive] = functools.partial(_batch, _primitive)
+    register_rule("vmap", _primitive, functools.partial(_batch, _primitive))

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax.interpreters import ad
 
+from jax_ltblas._core.jax_internals import register_rule
 from jax_ltblas._core.options import Options
 from jax_ltblas._ops.batch_norm import tangents
 from jax_ltblas._ops.batch_norm.moments import batch_moments
@@ -38,6 +39,21 @@ def infer(norm: Norm, options: Options | None, *operands: jax.Array) -> Arrays:
     return bind(inference_p, *operands, norm=norm, options=options)
 
 
+def infer_under_mask(
+    norm: Norm, options: Options | None, mask: jax.Array, *operands: jax.Array
+) -> Arrays:
+    """The same values. What is masked may be NaN, which a zero cotangent would not cancel."""
+
+    def function(mask: jax.Array, *operands: jax.Array) -> Arrays:
+        return infer(norm, options, *operands)
+
+    def rule(primals: Arrays, dots: Sequence[Any]) -> Jvp:
+        (y,), (mask, *operands) = infer_under_mask(norm, options, *primals), primals
+        return [y], [tangents.masked_tangent(norm, _saved(norm, operands, y), mask, dots[1:])]
+
+    return with_jvp(function, rule, (mask, *operands))
+
+
 def train(norm: Norm, options: Options | None, *operands: jax.Array) -> Arrays:
     if options is None:
         return with_jvp(plain_forward, _forward_jvp, operands, norm=norm)
@@ -62,9 +78,13 @@ def _moments_jvp(primals: Arrays, dots: Sequence[Any], *, norm: Norm) -> Jvp:
 def _inference_jvp(
     primals: Arrays, dots: Sequence[Any], *, norm: Norm, options: Options | None = None
 ) -> Jvp:
-    (y,), (x, scale, bias, mean, variance, *residual) = infer(norm, options, *primals), primals
-    saved = Saved(x, scale, bias, mean, inverse_deviation(variance, norm), y if residual else None)
-    return [y], [tangents.inference_tangent(norm, saved, dots)]
+    (y,) = infer(norm, options, *primals)
+    return [y], [tangents.inference_tangent(norm, _saved(norm, primals, y), dots)]
+
+
+def _saved(norm: Norm, inference_operands: Arrays, y: jax.Array) -> Saved:
+    x, scale, bias, mean, variance, *residual = inference_operands
+    return Saved(x, scale, bias, mean, inverse_deviation(variance, norm), y if residual else None)
 
 
 def _forward_jvp(
@@ -131,5 +151,5 @@ define_jvp(inference_p, _inference_jvp)
 define_jvp(forward_p, _forward_jvp)
 define_jvp(tangent_p, _second_order(plain_tangent))
 define_jvp(backward_p, _second_order(plain_backward))
-ad.primitive_transposes[tangent_p] = _transpose_tangent
-ad.primitive_transposes[backward_p] = _transpose_backward
+register_rule("transpose", tangent_p, _transpose_tangent)
+register_rule("transpose", backward_p, _transpose_backward)

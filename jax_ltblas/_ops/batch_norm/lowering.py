@@ -29,6 +29,10 @@ def locate(
     return Site(problem, make_task)
 
 
+def with_peers(*, norm: Norm) -> dict[str, Any]:
+    return {"norm": norm.replace(has_peers=True)}
+
+
 def elementwise_rule(avals: Sequence[Any], *, norm: Norm) -> ShardingRule:
     x = tuple(range(len(avals[0].shape)))
     return ShardingRule([x, *[norm.axes] * 4, *[x] * (len(avals) - 5)], [x], {"norm": norm})

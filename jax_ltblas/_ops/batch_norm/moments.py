@@ -12,11 +12,9 @@ from jax_ltblas._core.dtypes import scale_dtype
 from jax_ltblas._core.jax_internals import explicit_sharding
 from jax_ltblas._ops.batch_norm.norm import Axes, Moments, other_axes, spread
 
-# How far into a channel three samples lie. Round fractions would find the borders of images.
-_SAMPLE_PLACES = (0.271828, 0.577216, 0.866025)
-# Of n values, none lies over sqrt(n) deviations from the mean. So among this few, any one sample is
-# near enough, which spares a kernel.
-_FEW_VALUES = 512
+# The mean of one in n values lies within sqrt(n) deviations of the mean of all, whatever they are.
+# That is near enough to shift them by.
+_VALUES_A_SAMPLE = 512
 
 
 def count_values(x: jax.Array, mask: jax.Array | None, axes: Axes) -> Any:
@@ -51,7 +49,7 @@ def batch_moments(x: jax.Array, mask: jax.Array | None, axes: Axes) -> Moments:
     """The mean square less the squared mean would cancel, so x is first moved near its mean."""
     has_mesh = is_spread_over_devices(x) or explicit_sharding(jax.typeof(x))
     if mask is None and isinstance(x.size, int) and x.size and not has_mesh:
-        guess = _median_of_samples(x, axes)
+        guess = _mean_of_samples(x, axes)
     else:
         guess = average(x.astype(scale_dtype(x.dtype)), mask, axes)
     values = centred(x, guess, axes)
@@ -59,12 +57,13 @@ def batch_moments(x: jax.Array, mask: jax.Array | None, axes: Axes) -> Moments:
     return Moments(guess + offset, jnp.maximum(average(values**2, mask, axes) - offset**2, 0))
 
 
-def _median_of_samples(x: jax.Array, axes: Axes) -> jax.Array:
-    """It costs no pass over x, and unlike one sample, it is not spoilt by an outlier."""
+def _mean_of_samples(x: jax.Array, axes: Axes) -> jax.Array:
+    """It costs no pass over x."""
     reduced = other_axes(x.ndim, axes)
     sizes = [x.shape[axis] for axis in reduced]
     count = math.prod(sizes)
-    places = [int(place * count) for place in _SAMPLE_PLACES[: 1 if count <= _FEW_VALUES else 3]]
+    # An odd step, as a round one would find only the borders of images.
+    places = np.arange(min(count, _VALUES_A_SAMPLE) // 4, count, _VALUES_A_SAMPLE - 3)
     indices = np.stack(np.unravel_index(places, sizes), -1) if sizes else np.zeros((1, 0))
     # If x turns out to be sharded, XLA moves whole images for a slice, but not for a gather.
     samples = lax.gather(
@@ -74,7 +73,5 @@ def _median_of_samples(x: jax.Array, axes: Axes) -> jax.Array:
         [size if axis in axes else 1 for axis, size in enumerate(x.shape)],
         mode="promise_in_bounds",
     ).astype(scale_dtype(x.dtype))
-    if len(samples) == 1:
-        return samples[0]
-    a, b, c = samples
-    return jnp.maximum(jnp.minimum(a, b), jnp.minimum(jnp.maximum(a, b), c))
+    # About the first, so that a constant channel gives its value exactly.
+    return samples[0] + (samples - samples[:1]).mean(0)

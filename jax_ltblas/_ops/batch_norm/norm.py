@@ -35,6 +35,8 @@ class Norm:
     has_reserve: bool = False
     # Why no handler may run it.
     obstacle: str | None = None
+    # Whether a collective may hold a part of the GPU meanwhile.
+    has_peers: bool = False
 
     def replace(self, **changes: Any) -> "Norm":
         return dataclasses.replace(self, **changes)

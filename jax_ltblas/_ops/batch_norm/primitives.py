@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 from jax_ltblas._core.jax_internals import align_varying_axes
 from jax_ltblas._core.options import Options
 from jax_ltblas._ops.batch_norm import execute
-from jax_ltblas._ops.batch_norm.lowering import elementwise_rule, locate
+from jax_ltblas._ops.batch_norm.lowering import elementwise_rule, locate, with_peers
 from jax_ltblas._ops.batch_norm.norm import Norm, Saved
 from jax_ltblas._ops.batch_norm.plain import plain_backward, plain_forward, plain_inference
 from jax_ltblas._ops.batch_norm.tangents import training_tangent
@@ -35,13 +35,19 @@ inference_p = declare_primitive(
 )
 # These two state no sharding rule: XLA's own sums span a sharded batch, and gather nothing.
 forward_p = declare_primitive(
-    Operation("ltblas_batch_norm", plain_forward, functools.partial(locate, True, execute.forward))
+    Operation(
+        "ltblas_batch_norm",
+        plain_forward,
+        functools.partial(locate, True, execute.forward),
+        with_peers=with_peers,
+    )
 )
 backward_p = declare_primitive(
     Operation(
         "ltblas_batch_norm_backward",
         plain_backward,
         functools.partial(locate, True, execute.backward),
+        with_peers=with_peers,
     )
 )
 # Linear in the tangents. It exists so that its transpose can be the backward primitive.

@@ -58,7 +58,7 @@ class Problem:
         training = "gradient" if norm.is_differentiated else "training"
         parts = [f"{self.dtype}[{','.join(sizes)}]", training if self.is_training else "inference"]
         parts += [norm.epilogue] * (norm.epilogue != "none") + ["reserve"] * norm.has_reserve
-        return "; ".join(parts)
+        return "; ".join(parts + ["peers"] * norm.has_peers)
 
     def __str__(self) -> str:
         norm = self.norm
@@ -70,5 +70,6 @@ class Problem:
             f"{self.dtype}[{roles}]",
             passes if self.is_training else "given moments",
             *steps,
+            *["beside other devices"] * norm.has_peers,
         )
         return ", ".join(parts)

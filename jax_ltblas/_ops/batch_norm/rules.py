@@ -22,6 +22,8 @@ def judge(strategy: Strategy) -> Rule:
     problem = strategy.problem
     if not problem.is_training:
         return Rule(False, "XLA's one pass is faster, and fuses with its neighbours")
+    if problem.norm.has_peers:
+        return Rule(False, "cuDNN's fast kernel needs the whole GPU, so could hang a collective")
     runs_alone = strategy.is_fused or problem.norm.epilogue == "none"
     is_direct = runs_alone and strategy.channels_last and not strategy.transposes
     if is_direct and (reason := _why_cudnn_wins(strategy)):

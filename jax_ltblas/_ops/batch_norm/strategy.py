@@ -84,8 +84,9 @@ def strategies_for(problem: Problem) -> list[Strategy]:
     if problem.size >= ELEMENT_LIMIT:
         raise UnsupportedError("cuDNN takes no array of 2**31 elements or more")
     found = [Strategy(problem, channels_last=False)]
-    # In f64, channels last is many times slower.
-    if problem.dtype != F64:
+    # In f64, channels last is many times slower. In training it takes cuDNN's persistent kernel,
+    # which waits until it has the whole GPU, and so can deadlock with a collective.
+    if problem.dtype != F64 and not problem.norm.has_peers:
         epilogue = problem.norm.epilogue
         adds = epilogue == "add_relu" and problem.channels % ADD_CHANNEL_MULTIPLE == 0
         fuses = problem.is_training and (epilogue == "relu" or adds)

@@ -69,6 +69,16 @@ def inference_tangent(norm: Norm, saved: Saved, dots: Sequence[Any]) -> jax.Arra
 
 
 @_checkpoint
+def masked_tangent(norm: Norm, saved: Saved, mask: jax.Array, dots: Sequence[Any]) -> jax.Array:
+    """As `inference_tangent`, where masked elements that do not normalise count as the mean."""
+    x, axes = saved.x, norm.axes
+    normalised = centred(x, saved.mean, axes) * spread(saved.inverse_deviation, x, axes)
+    is_sound = mask | jnp.isfinite(normalised)
+    sound = jnp.where(is_sound, x.astype(saved.mean.dtype), spread(saved.mean, x, axes))
+    return inference_tangent(norm, saved._replace(x=sound), dots).astype(x.dtype)
+
+
+@_checkpoint
 def training_tangent(norm: Norm, saved: Saved, dots: Sequence[Any]) -> jax.Array:
     """Of y. `dots` are of x, the scale, the bias and any residual."""
     x_dot, scale_dot, bias_dot, *residual_dot = dots

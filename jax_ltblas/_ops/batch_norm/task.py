@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from jax_ltblas._choice.cards import rule_for_old_card
-from jax_ltblas._choice.task import Candidate, Computation, Found, Rule, XlaRole
+from jax_ltblas._choice.task import Candidate, Computation, Found, Rule, Task, XlaRole
 from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._ops.batch_norm import ways
 from jax_ltblas._ops.batch_norm.contest import NormContest
@@ -14,7 +13,7 @@ from jax_ltblas._runtime.libraries import load_cudnn
 from jax_ltblas._table.entry import Settings
 
 
-class NormTask:
+class NormTask(Task):
     """Both passes of a gradient have one key, and differ only in `execute`."""
 
     operation = "batch_norm"
@@ -29,8 +28,6 @@ class NormTask:
         return f"cuDNN {load_cudnn().dotted_version}"
 
     def rule(self, gpu: Any | None, settings: Settings | None) -> Rule:
-        if verdict := rule_for_old_card(gpu):
-            return verdict
         return judge(ways.strategy_in(settings, self._problem) or self._strategies[0])
 
     def restore(self, gpu: Any, implementation: str, settings: Settings) -> Candidate:

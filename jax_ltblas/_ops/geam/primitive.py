@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 
 from jax_ltblas._core import jax_internals
 from jax_ltblas._core.dtypes import allowing
@@ -91,5 +91,5 @@ def _batch(
 
 
 define_jvp(sum_p, _jvp)
-ad.primitive_transposes[sum_p] = _transpose
-batching.fancy_primitive_batchers[sum_p] = _batch
+jax_internals.register_rule("transpose", sum_p, _transpose)
+jax_internals.register_rule("vmap", sum_p, _batch)

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax_ltblas._choice.data import Operand
 from jax_ltblas._choice.one_way import OneWayContest, restore_only_way
-from jax_ltblas._choice.task import Candidate, Found, Rule, XlaRole
+from jax_ltblas._choice.task import Candidate, Found, Rule, Task, XlaRole
 from jax_ltblas._core.dtypes import BF16, BLAS_TYPES, F16, scale_dtype
 from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._ops.geam.execute import execute, runs_in_two_parts
@@ -38,7 +38,7 @@ def on_cublas(problem: Problem, form: Form) -> Candidate:
     return Candidate("ffi", {}, description, functools.partial(execute, form), bare)
 
 
-class SumTask:
+class SumTask(Task):
     operation = "geam"
     xla_role = XlaRole.DETERMINISTIC
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import batching
 
+from jax_ltblas._core.jax_internals import register_rule
 from jax_ltblas._core.options import Options
 from jax_ltblas._ops.inverse.lowering import locate, sharding_rule
 from jax_ltblas._ops.inverse.plain import plain_inverse
@@ -46,4 +46,4 @@ def _batch(
 
 
 define_jvp(inverse_p, _jvp)
-batching.fancy_primitive_batchers[inverse_p] = _batch
+register_rule("vmap", inverse_p, _batch)

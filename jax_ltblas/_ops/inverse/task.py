@@ -3,8 +3,7 @@
 import contextlib
 from typing import Any
 
-from jax_ltblas._choice.cards import rule_for_old_card
-from jax_ltblas._choice.task import PLAIN, Candidate, Found, Rule, StaleError, XlaRole
+from jax_ltblas._choice.task import PLAIN, Candidate, Found, Rule, StaleError, Task, XlaRole
 from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._ops.inverse import ways
 from jax_ltblas._ops.inverse.contest import InverseContest
@@ -15,7 +14,7 @@ from jax_ltblas._runtime.libraries import load_cublas, load_nvrtc
 from jax_ltblas._table.entry import Settings
 
 
-class InverseTask:
+class InverseTask(Task):
     operation = "inverse"
     xla_role = XlaRole.DETERMINISTIC
 
@@ -34,7 +33,7 @@ class InverseTask:
         return " and ".join(names)
 
     def rule(self, gpu: Any | None, settings: Settings | None) -> Rule:
-        return rule_for_old_card(gpu) or judge(self._problem, self._default(gpu))
+        return judge(self._problem, self._default(gpu))
 
     def restore(self, gpu: Any, implementation: str, settings: Settings) -> Candidate:
         if implementation == "xla":

@@ -20,6 +20,7 @@ from jax_ltblas._core.dtypes import (
 )
 from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._ops.matmul.problem import Problem
+from jax_ltblas._ops.matmul.product import FP8_PRESETS
 
 _Preset = lax.DotAlgorithmPreset
 
@@ -56,7 +57,7 @@ def arithmetic_of(problem: Problem) -> Arithmetic:
     )
     if isinstance(precision, tuple):
         allows_tf32 = lax.Precision.HIGHEST not in precision
-    elif precision == _Preset.DEFAULT:
+    elif precision in (_Preset.DEFAULT, *FP8_PRESETS):
         allows_tf32 = True
     elif precision in _PRESETS and is_real_float(operand) and is_real_float(result):
         operand, allows_tf32 = _PRESETS[precision]

@@ -6,9 +6,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import batching
 
-from jax_ltblas._core.jax_internals import sharding_with_batch_axis
+from jax_ltblas._core.jax_internals import register_rule, sharding_with_batch_axis
 from jax_ltblas._core.options import Options
 from jax_ltblas._ops.matmul.epilogue import apply_epilogue
 from jax_ltblas._ops.matmul.primitive import bind_product, product_p
@@ -59,4 +58,4 @@ def _batch(
     return results, [0] * len(results)
 
 
-batching.fancy_primitive_batchers[product_p] = _batch
+register_rule("vmap", product_p, _batch)

@@ -56,6 +56,15 @@ class MatmulCall:
     b_type: str | None = None
     a_scaling: str | None = None
     b_scaling: str | None = None
+    # True only with FP8 operands, whose sums then stay in the tensor cores' short accumulator.
+    fast_sums: bool | None = None
+
+    @property
+    def has_vast_rows(self) -> bool:
+        """Some versions of cuBLAS have an algorithm that misaddresses rows of 2 GiB."""
+        types = self.input_type, self.input_type, self.output_type
+        pairs = zip((self.a, self.b, self.d), types, strict=True)
+        return any(x.leading * np.dtype(name).itemsize >= 2**31 for x, name in pairs)
 
     def attributes(self) -> dict[str, Any]:
         left_out = ("a", "b", "d", "batch", "bias_stride") if self.batch_axes else ()

@@ -7,7 +7,6 @@ import jax
 from jax import lax
 from jax.ad_checkpoint import Offloadable, Recompute
 from jax.extend.core import JaxprEqn, Var
-from jax.interpreters import partial_eval
 
 from jax_ltblas._core import jax_internals
 from jax_ltblas._ops.matmul.epilogue import ACTIVATIONS
@@ -89,4 +88,4 @@ def _call(function: Any, operands: Any, results: Any, like: JaxprEqn) -> JaxprEq
     return equation
 
 
-partial_eval.partial_eval_jaxpr_custom_rules[product_p] = split_under_checkpoint
+jax_internals.register_rule("checkpoint", product_p, split_under_checkpoint)

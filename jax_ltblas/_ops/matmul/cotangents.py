@@ -93,4 +93,4 @@ def _summand_cotangent(
     return jax.linear_transpose(contribution, ad.zeros_like_aval(arrays[index].aval))(cotangent)[0]
 
 
-ad.primitive_transposes[product_p] = _transpose
+jax_internals.register_rule("transpose", product_p, _transpose)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_ltblas._core.dtypes import F32
 from jax_ltblas._ops.matmul.call import MatmulCall, MatrixLayout
-from jax_ltblas._ops.matmul.candidates import MAX_EXTENT, fusions, tightest
+from jax_ltblas._ops.matmul.candidates import fusions, tightest
 from jax_ltblas._ops.matmul.problem import Problem
 from jax_ltblas._ops.matmul.strategy import Fusion, Strategy
 from jax_ltblas._runtime.extension import scale_attributes, workspace_result
@@ -41,7 +41,7 @@ def strategy_for(problem: Problem) -> Strategy | None:
         return None
     strategy = next(each for each in fusions(tight) if each.fusion <= Fusion.SCALES)
     call = strategy.call
-    return strategy if max(x.leading for x in (call.a, call.b, call.d)) <= MAX_EXTENT else None
+    return None if call.has_vast_rows else strategy
 
 
 def is_preferred(problem: Problem) -> bool:

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ltblas._core.dtypes import BF16, F32, I8, I32
+from jax_ltblas._core.dtypes import BF16, F32, I8, I32, is_fp8, is_real_float
 from jax_ltblas._ops.matmul.epilogue import apply_epilogue
-from jax_ltblas._ops.matmul.product import Product, positions
+from jax_ltblas._ops.matmul.product import DEFAULT, FP8_PRESETS, HIGHEST, Product, positions
 
+_DEFAULT_PRESET = lax.DotAlgorithmPreset.DEFAULT
 _INT8_INSTRUCTION_DEPTH = 32
 # Sums of this many int8 products stay below 2**24, so f32 holds them exactly.
 _EXACT_F32_DEPTH = 512
@@ -24,9 +25,32 @@ def plain_product(
     lhs: jax.Array, rhs: jax.Array, *terms: jax.Array, product: Product
 ) -> list[jax.Array]:
     bare = product.without_epilogue()
-    is_widened = lhs.dtype == rhs.dtype == product.dtype == BF16 and bare.dtype == F32
-    sums = (bf16_sums_in_f32 if is_widened else _contract)(lhs, rhs, bare)
+    if bare.precision in FP8_PRESETS:
+        # XLA's default is its fast sum. It refuses these presets on a CPU, and on wider operands.
+        bare = bare.replace(precision=DEFAULT)
+    if _needs_long_sums(lhs, rhs, bare) and not product.allows_fast_sums:
+        sums = long_fp8_sums(lhs, rhs, bare).astype(bare.dtype)
+    elif lhs.dtype == rhs.dtype == product.dtype == BF16 and bare.dtype == F32:
+        sums = bf16_sums_in_f32(lhs, rhs, bare)
+    else:
+        sums = _contract(lhs, rhs, bare)
     return apply_epilogue(sums, *terms, product=product)
+
+
+def _needs_long_sums(lhs: jax.Array, rhs: jax.Array, product: Product) -> bool:
+    """Any other preset names the types to multiply in."""
+    is_open = isinstance(product.precision, tuple) or product.precision == _DEFAULT_PRESET
+    is_narrow = is_real_float(product.dtype) and product.dtype.itemsize <= F32.itemsize
+    return is_fp8(lhs.dtype) and is_fp8(rhs.dtype) and is_open and is_narrow
+
+
+def long_fp8_sums(lhs: jax.Array, rhs: jax.Array, product: Product) -> jax.Array:
+    """In f32, through bf16, which holds any 8-bit value.
+
+    XLA's own FP8 kernels keep a whole sum in the tensor cores' short accumulator, and so does the
+    library call that it makes at the default precision.
+    """
+    return bf16_sums_in_f32(lhs, rhs, product.replace(dtype=F32, precision=HIGHEST))
 
 
 @functools.partial(jax.jit, static_argnums=2, inline=True)

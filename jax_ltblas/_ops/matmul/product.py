@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from jax import lax
 from jax.sharding import NamedSharding
 
 from jax_ltblas._core.dtypes import scale_dtype
@@ -16,6 +17,13 @@ Activation = Literal["relu", "gelu"]
 # result is stored, so no rule has to transpose anything.
 Labels = tuple[int, ...]
 DimensionNumbers = tuple[tuple[Labels, Labels], tuple[Labels, Labels]]
+
+
+_Preset = lax.DotAlgorithmPreset
+# With these, tensor cores may keep a whole sum of FP8 products in their short accumulator.
+FAST_FP8_PRESETS = _Preset.ANY_F8_ANY_F8_F32_FAST_ACCUM, _Preset.ANY_F8_ANY_F8_ANY_FAST_ACCUM
+FP8_PRESETS = _Preset.ANY_F8_ANY_F8_F32, _Preset.ANY_F8_ANY_F8_ANY, *FAST_FP8_PRESETS
+DEFAULT, HIGHEST = (lax.Precision.DEFAULT,) * 2, (lax.Precision.HIGHEST,) * 2
 
 
 def among(labels: Iterable[int], others: Sequence[int]) -> Labels:
@@ -104,6 +112,10 @@ class Product:
             return None
         axes = tuple(sharding.spec.partitions[axis] for axis in positions(labels, self.out))
         return sharding.update(spec=sharding.spec.update(partitions=axes))
+
+    @property
+    def allows_fast_sums(self) -> bool:
+        return self.precision in FAST_FP8_PRESETS
 
     @property
     def epilogue_steps(self) -> list[str]:

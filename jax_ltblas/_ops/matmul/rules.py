@@ -5,7 +5,7 @@ A tie goes to XLA, which can fuse a product with its neighbours.
 
 import math
 
-from jax_ltblas._core.dtypes import BF16, F16, F32, I8
+from jax_ltblas._core.dtypes import BF16, E4M3, F16, F32, I8
 from jax_ltblas._ops.matmul.arithmetic import converts_operands, uses_tf32
 from jax_ltblas._ops.matmul.estimates import speedup_on_odd_operands
 from jax_ltblas._ops.matmul.padding import is_aligned
@@ -18,6 +18,8 @@ _MARGIN = 1.1
 def why_library_wins(strategy: Strategy) -> str | None:
     """None where XLA is as fast."""
     problem = strategy.problem
+    if _long_fp8_sums_pay(strategy):
+        return "XLA sums FP8 accurately only in 16 bits, at half the speed"
     # XLA converts an operand as it reads it, where the library needs a copy.
     if converts_operands(problem, strategy.arithmetic) or not is_aligned(strategy):
         return None
@@ -33,6 +35,15 @@ def why_library_wins(strategy: Strategy) -> str | None:
     if _splits_k_unevenly(strategy):
         return "XLA is slow on a long K that does not split evenly"
     return None
+
+
+def _long_fp8_sums_pay(strategy: Strategy) -> bool:
+    problem = strategy.problem
+    if strategy.arithmetic.input != E4M3 or problem.product.allows_fast_sums:
+        return False
+    # With few rows, a transposed copy takes longer than the product.
+    copies = strategy.copies(strategy.grouping.lhs) or strategy.copies(strategy.grouping.rhs)
+    return problem.flops >= 2e9 and (not copies or min(problem.mnk) >= 1024)
 
 
 def _transposing_int8_pays(strategy: Strategy) -> bool:

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import math
 
+from jax_ltblas._core.dtypes import E4M3
 from jax_ltblas._ops.matmul.arithmetic import Arithmetic, uses_tf32
 from jax_ltblas._ops.matmul.call import BatchAxes, MatmulCall, MatrixLayout
 from jax_ltblas._ops.matmul.grouping import Grouping, Storage
@@ -96,6 +97,7 @@ class Strategy:
             keeps_preactivation=fused.keeps_preactivation,
             scales_on_device=isinstance(terms.alpha, tuple) or isinstance(terms.beta, tuple),
             batch_axes=BatchAxes(*(order.find("b") for order in orders)) if is_symbolic else None,
+            fast_sums=(self.arithmetic.input == E4M3 and fused.allows_fast_sums) or None,
         )
 
     def _layout(self, order: str) -> MatrixLayout:

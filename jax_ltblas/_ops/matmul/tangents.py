@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
-from jax.interpreters import ad, partial_eval
+from jax.interpreters import ad
 
 from jax_ltblas._core import jax_internals
 from jax_ltblas._core.dtypes import scale_dtype
@@ -123,4 +123,4 @@ def _drop_unused_preactivation(used: list[bool], *rest: Any) -> tuple[list[bool]
 
 
 define_jvp(product_p, _jvp)
-partial_eval.dce_rules[product_p] = _drop_unused_preactivation
+jax_internals.register_rule("dce", product_p, _drop_unused_preactivation)

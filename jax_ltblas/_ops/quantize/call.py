@@ -20,6 +20,8 @@ class KernelLayout(NamedTuple):
     scale_transposed: bool
     # Whether the kernel reads each block's largest magnitude, laid out as its scale is.
     has_maxima: bool
+    # Whether x is first multiplied by a weight for each place along the copy's contiguous axis.
+    weighted: bool = False
 
 
 # Alone, this layout has a kernel that holds whole rows, so needs no first pass.
@@ -54,16 +56,16 @@ class Call(NamedTuple):
         return jax.ShapeDtypeStruct((self.batch, *matrix), np.dtype(dtype))
 
 
-def call_find_maxima(call: Call, x: jax.Array) -> Sequence[jax.Array]:
+def call_find_maxima(call: Call, x: jax.Array, *weights: jax.Array) -> Sequence[jax.Array]:
     """Gives them for each layout that has them."""
     types = [call.scale(layout) for layout in call.layouts if layout.has_maxima]
-    return _custom_call("ltblas_find_maxima", call, [x], types)
+    return _custom_call("ltblas_find_maxima", call, [x, *weights], types)
 
 
-def call_quantize(call: Call, x: jax.Array, *maxima: jax.Array) -> Sequence[jax.Array]:
-    """Gives the values and the scale of each layout."""
+def call_quantize(call: Call, x: jax.Array, *rest: jax.Array) -> Sequence[jax.Array]:
+    """`(x, [weights], *maxima)` gives the values and the scale of each layout."""
     types = [each for layout in call.layouts for each in (call.values(layout), call.scale(layout))]
-    return _custom_call("ltblas_quantize", call, [x, *maxima], types)
+    return _custom_call("ltblas_quantize", call, [x, *rest], types)
 
 
 def _custom_call(

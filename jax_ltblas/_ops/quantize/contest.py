@@ -24,7 +24,10 @@ def contest_of(problem: Problem, on_kernel: Candidate) -> OneWayContest:
         for copy in problem.copies
     )
     quantization = Quantization(problem.dtype, 1, 1, layouts)
-    operands = [Operand(problem.shape, problem.input_dtype, _DEVIATION)] + [
+    operands = [Operand(problem.shape, problem.input_dtype, _DEVIATION)]
+    if axes := quantization.weighted_axes(3):
+        operands.append(Operand(tuple(problem.shape[axis] for axis in axes), F32, 0.1, 1))
+    operands += [
         Operand(scale_shape(problem.shape, each.extents), F32, _DEVIATION / 4, 4 * _DEVIATION)
         for each in layouts
         if each.is_measured

@@ -20,7 +20,10 @@ def execute(
 
     unmeasured = [each for layout, each in pairs if each.has_maxima and not layout.is_measured]
     first_pass = call._replace(layouts=tuple(unmeasured))
-    found, supplied = iter(call_find_maxima(first_pass, x) if unmeasured else ()), iter(given)
+    supplied = iter(given)
+    weights = [next(supplied).reshape(call.batch, -1)] if call.layouts[-1].weighted else []
+    first_weights = weights * any(each.weighted for each in unmeasured)
+    found = iter(call_find_maxima(first_pass, x, *first_weights) if unmeasured else ())
     maxima = []
     for layout, each in pairs:
         if layout.is_measured:
@@ -30,7 +33,7 @@ def execute(
         elif each.has_maxima:
             maxima.append(next(found))
 
-    results = list(call_quantize(call, x, *maxima))
+    results = list(call_quantize(call, x, *weights, *maxima))
     for index, each in enumerate(call.layouts):
         if each.scale_transposed != each.transposed:
             results[2 * index + 1] = results[2 * index + 1].mT

@@ -10,7 +10,7 @@ import jax
 from jax_ltblas._arrays import blocks
 from jax_ltblas._choice.task import Computation
 from jax_ltblas._ops.quantize.execute import execute
-from jax_ltblas._ops.quantize.plain import block_maxima
+from jax_ltblas._ops.quantize.plain import block_maxima, weighted
 from jax_ltblas._ops.quantize.problem import Problem
 from jax_ltblas._ops.quantize.quantization import Layout, Quantization
 from jax_ltblas._ops.quantize.task import QuantizeTask
@@ -41,16 +41,23 @@ def for_mesh(
     split = quantization.replace(
         row_rank=len(rows) + sum(axis in inner for axis in rows),
         layouts=tuple(
-            Layout(blocks.split_extents(extents, inner), swapped, is_measured=None in extents)
-            for extents, swapped, _ in layouts
+            Layout(blocks.split_extents(extents, inner), swapped, None in extents, is_weighted)
+            for extents, swapped, _, is_weighted in layouts
         ),
         is_for_mesh=True,
     )
 
-    def restated(x: jax.Array) -> list[jax.Array]:
+    def restated(x: jax.Array, *weights: jax.Array) -> list[jax.Array]:
+        axes = quantization.weighted_axes(x.ndim) or ()
+        along = {place: inner[axis] for place, axis in enumerate(axes) if axis in inner}
+        weights = tuple(blocks.split_into_blocks(each, along) for each in weights)
         x = blocks.split_into_blocks(x, inner)
-        maxima = [block_maxima(x, layout.extents) for layout in split.layouts if layout.is_measured]
-        results = bind(x, *maxima, quantization=split)
+        maxima = [
+            block_maxima(weighted(x, weights[0], split) if each.is_weighted else x, each.extents)
+            for each in split.layouts
+            if each.is_measured
+        ]
+        results = bind(x, *weights, *maxima, quantization=split)
         padded = quantization.result_shapes(blocks.in_whole_blocks(shape, inner))
         merged = map(jax.lax.reshape, results, padded)
         return list(map(blocks.cut_to, merged, quantization.result_shapes(shape)))
@@ -61,6 +68,8 @@ def for_mesh(
 def sharding_rule(avals: Sequence[Any], *, quantization: Quantization) -> ShardingRule:
     axes = tuple(range(avals[0].ndim))
     operands, results, whole = [axes], [], set[int]()
+    if (weighted_axes := quantization.weighted_axes(len(axes))) is not None:
+        operands.append(weighted_axes)
     for layout in quantization.layouts:
         scaled = blocks.scaled_axes(axes, layout.extents)
         if layout.is_measured:

@@ -11,12 +11,18 @@ from jax_ltblas._core.dtypes import F32, I8, I32
 from jax_ltblas._ops.quantize.quantization import Layout, Quantization
 
 
-def plain_quantize(x: jax.Array, *maxima: jax.Array, quantization: Quantization) -> list[jax.Array]:
-    given, results = iter(maxima), []
+def plain_quantize(x: jax.Array, *rest: jax.Array, quantization: Quantization) -> list[jax.Array]:
+    maxima, results = iter(rest[quantization.layouts[-1].is_weighted :]), []
     for layout in quantization.layouts:
-        largest = next(given) if layout.is_measured else block_maxima(x, layout.extents)
-        results += _quantized(x, largest, layout, quantization)
+        values = weighted(x, rest[0], quantization) if layout.is_weighted else x
+        largest = next(maxima) if layout.is_measured else block_maxima(values, layout.extents)
+        results += _quantized(values, largest, layout, quantization)
     return results
+
+
+def weighted(x: jax.Array, weights: jax.Array, quantization: Quantization) -> jax.Array:
+    axes = quantization.weighted_axes(x.ndim) or ()
+    return x.astype(F32) * lax.broadcast_in_dim(weights, x.shape, axes)
 
 
 def block_maxima(x: jax.Array, extents: Extents) -> jax.Array:

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
-from jax.interpreters import batching, partial_eval
 
 from jax_ltblas._arrays.blocks import Blocked
+from jax_ltblas._core import jax_internals
 from jax_ltblas._core.options import Options
 from jax_ltblas._ops.quantize.lowering import for_mesh, locate, sharding_rule
 from jax_ltblas._ops.quantize.plain import plain_quantize
@@ -22,12 +21,15 @@ quantize_p = declare_primitive(
 )
 
 
-def quantized_copies(x: jax.Array, quantization: Quantization, options: Options) -> list[Blocked]:
+def quantized_copies(
+    x: jax.Array, quantization: Quantization, options: Options, *weights: jax.Array
+) -> list[Blocked]:
     """One for each layout. `x` is f16, bf16 or f32."""
     if takes_plain_definition(options, jax.typeof(x)):
-        results = with_jvp(plain_quantize, _refuse_jvp, [x], quantization=quantization)
+        results = with_jvp(plain_quantize, _refuse_jvp, [x, *weights], quantization=quantization)
     else:
-        results = quantize_p.bind(x, quantization=quantization, options=options)
+        operands = jax_internals.align_varying_axes(x, *weights)
+        results = quantize_p.bind(*operands, quantization=quantization, options=options)
     extents = map(quantization.result_extents, quantization.layouts)
     return list(map(Blocked, results[::2], results[1::2], extents))
 
@@ -35,13 +37,15 @@ def quantized_copies(x: jax.Array, quantization: Quantization, options: Options)
 def _refuse_jvp(*_: Any, **__: Any) -> NoReturn:
     raise TypeError(
         "quantize has no derivative: rounding would make it zero. To train in 8 bits, use "
-        "lt.quantized_dot_general, which has gradients but no higher derivatives. To hold the "
-        "input constant, pass it through jax.lax.stop_gradient."
+        "lt.quantized_dot_general, which has gradients but no higher derivatives. To pass "
+        "gradients back through a frozen 8-bit weight, leave its input dense. For layers from "
+        "lt.nnx.convert, that means recipe=... in the first case, and in the second quantize=... "
+        "without quantize_inputs=True."
     )
 
 
 def _batch(
-    _: Any,
+    axis_data: Any,
     operands: Sequence[jax.Array],
     axes: Sequence[int | None],
     *,
@@ -49,13 +53,13 @@ def _batch(
     options: Options,
 ) -> tuple[Sequence[jax.Array], list[int | None]]:
     # Maxima become operands only while lowering.
-    (x,), (axis,) = operands, axes
-    if axis is not None:
-        x = jnp.moveaxis(x, axis, 0)
+    if is_mapped := any(axis is not None for axis in axes):
+        pairs = zip(operands, axes, strict=True)
+        operands = [jax_internals.mapped_first(axis_data, x, axis) for x, axis in pairs]
         layouts = tuple(each._replace(extents=(1, *each.extents)) for each in quantization.layouts)
         quantization = quantization.replace(batch_rank=quantization.batch_rank + 1, layouts=layouts)
-    results = quantize_p.bind(x, quantization=quantization, options=options)
-    return results, [None if axis is None else 0] * len(results)
+    results = quantize_p.bind(*operands, quantization=quantization, options=options)
+    return results, [0 if is_mapped else None] * len(results)
 
 
 def _drop_unused_layout(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
@@ -63,18 +67,20 @@ def _drop_unused_layout(used: list[bool], *rest: Any) -> tuple[list[bool], Jaxpr
     equation = rest[-1]  # JAX 0.12 passes another argument before it.
     if not any(used):
         return [False] * len(equation.invars), None
-    quantization = equation.params["quantization"]
+    quantization, needed = equation.params["quantization"], [True] * len(equation.invars)
     kept = [i for i in range(len(quantization.layouts)) if used[2 * i] or used[2 * i + 1]]
     if len(kept) < len(quantization.layouts) and not quantization.is_for_mesh:
         (index,) = kept
         quantization = quantization.replace(layouts=(quantization.layouts[index],))
+        needed[1:] = [quantization.layouts[0].is_weighted] * len(needed[1:])
         equation = equation.replace(
+            invars=equation.invars[: sum(needed)],
             outvars=equation.outvars[2 * index : 2 * index + 2],
             params={**equation.params, "quantization": quantization},
         )
-    return [True] * len(equation.invars), equation
+    return needed, equation
 
 
 define_jvp(quantize_p, _refuse_jvp)
-batching.fancy_primitive_batchers[quantize_p] = _batch
-partial_eval.dce_rules[quantize_p] = _drop_unused_layout
+jax_internals.register_rule("vmap", quantize_p, _batch)
+jax_internals.register_rule("dce", quantize_p, _drop_unused_layout)

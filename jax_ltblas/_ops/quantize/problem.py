@@ -23,10 +23,11 @@ class Copy(NamedTuple):
     columns: int | str
     transposed: bool
     is_measured: bool
+    is_weighted: bool = False
 
     def __str__(self) -> str:
         notes = " transposed" * self.transposed + " measured" * self.is_measured
-        return f"{self.rows}x{self.columns}{notes}"
+        return f"{self.rows}x{self.columns}{notes}{' weighted' * self.is_weighted}"
 
 
 def _extent(shape: Shape, extents: Extents) -> int | str:
@@ -51,9 +52,9 @@ class Problem:
         step = -1 if is_flipped else 1
         batch, *matrix = quantization.groups(x.shape)
         copies = []
-        for extents, swapped, is_measured in quantization.layouts:
+        for extents, swapped, *flags in quantization.layouts:
             rows, columns = list(map(_extent, matrix, quantization.groups(extents)[1:]))[::step]
-            copies.append(Copy(rows, columns, swapped != is_flipped, is_measured))
+            copies.append(Copy(rows, columns, swapped != is_flipped, *flags))
         shape = tuple(map(math.prod, (batch, *matrix[::step])))
         return cls((shape[0], shape[1], shape[2]), x.dtype, quantization.dtype, tuple(copies))
 
@@ -95,4 +96,6 @@ class Problem:
         # As cuBLASLt reads it: contiguous across the lines that each have a scale, else along K.
         scale_transposed = rows == 1 or (columns != 1 and copy.transposed)
         has_maxima = copy.is_measured or WHOLE in (rows, columns)
-        return KernelLayout(rows, columns, copy.transposed, scale_transposed, has_maxima)
+        return KernelLayout(
+            rows, columns, copy.transposed, scale_transposed, has_maxima, copy.is_weighted
+        )

@@ -18,11 +18,14 @@ class Layout(NamedTuple):
     swapped: bool
     # Whether each block's largest magnitude is an operand, with its axes in the input's order.
     is_measured: bool = False
+    # Whether x is first multiplied by a weight for each place along the copy's last group of axes.
+    # Only the last layout can be.
+    is_weighted: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Quantization:
-    """`(x[*batch, *rows, *columns], *maxima) -> (values, scale)`, for each layout."""
+    """`(x[*batch, *rows, *columns], [weights], *maxima) -> (values, scale)`, for each layout."""
 
     dtype: np.dtype
     batch_rank: int
@@ -42,6 +45,12 @@ class Quantization:
     def ordered(self, by_axis: Sequence[Any], swapped: bool) -> tuple[Any, ...]:
         batch, rows, columns = self.groups(by_axis)
         return batch + columns + rows if swapped else batch + rows + columns
+
+    def weighted_axes(self, rank: int) -> tuple[int, ...] | None:
+        """Those of x that the weights have. None if there are no weights."""
+        batch, rows, columns = self.groups(range(rank))
+        last = self.layouts[-1]
+        return batch + (rows if last.swapped else columns) if last.is_weighted else None
 
     def result_extents(self, layout: Layout) -> Extents:
         return self.ordered(layout.extents, layout.swapped)

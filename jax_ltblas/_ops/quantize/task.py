@@ -4,14 +4,13 @@ import functools
 import math
 from typing import Any
 
-from jax_ltblas._choice.cards import rule_for_old_card
 from jax_ltblas._choice.one_way import OneWayContest, restore_only_way
-from jax_ltblas._choice.task import Candidate, Computation, Found, Rule, XlaRole
+from jax_ltblas._choice.task import Candidate, Computation, Found, Rule, Task, XlaRole
 from jax_ltblas._core.dtypes import I8
 from jax_ltblas._ops.quantize.call import TILE
 from jax_ltblas._ops.quantize.contest import contest_of
 from jax_ltblas._ops.quantize.problem import Problem
-from jax_ltblas._runtime.gpu import cuda_major_version, require_fp8
+from jax_ltblas._runtime.gpu import Card, cuda_major_version, require_fp8
 from jax_ltblas._runtime.kernels import prepare_quantize
 from jax_ltblas._runtime.libraries import load_nvrtc
 from jax_ltblas._table.entry import Settings
@@ -19,7 +18,7 @@ from jax_ltblas._table.entry import Settings
 _FEWEST_ELEMENTS = 2**20
 
 
-class QuantizeTask:
+class QuantizeTask(Task):
     operation = "quantize"
     xla_role = XlaRole.AUTOTUNED
 
@@ -28,14 +27,14 @@ class QuantizeTask:
         self._problem, self._call, self._execute = problem, problem.as_call(), execute
         self.key = problem.key
 
-    def library(self, gpu: Any) -> str:
+    def check_card(self, card: Card) -> None:
         if self._problem.dtype != I8:
-            require_fp8(gpu)
+            require_fp8(card)
+
+    def library(self, gpu: Any) -> str:
         return f"NVRTC {load_nvrtc(cuda_major_version(gpu)).dotted_version}"
 
     def rule(self, gpu: Any | None, settings: Settings | None) -> Rule:
-        if verdict := rule_for_old_card(gpu):
-            return verdict
         shape, copies = self._problem.shape, self._problem.copies
         is_large = math.prod(shape) >= _FEWEST_ELEMENTS
         if is_large and self._problem.holds_rows:

@@ -15,10 +15,10 @@ from jax_ltblas._choice.task import Candidate, HardCase
 from jax_ltblas._core.dtypes import F32
 from jax_ltblas._ops.matmul.checks import FP8_TOLERANCE, WHOLE_BLOCKS, last_term_alone
 from jax_ltblas._ops.matmul.finalists import Heats
-from jax_ltblas._ops.matmul.product import Product, Terms
+from jax_ltblas._ops.matmul.product import DEFAULT, Product, Terms
 from jax_ltblas._ops.scaled import ways
 from jax_ltblas._ops.scaled.execute import execute
-from jax_ltblas._ops.scaled.plain import DEFAULT, plain_scaled_product
+from jax_ltblas._ops.scaled.plain import plain_scaled_product
 from jax_ltblas._ops.scaled.problem import Problem
 from jax_ltblas._ops.scaled.strategy import Strategy, strategies_for
 from jax_ltblas._table.entry import Settings

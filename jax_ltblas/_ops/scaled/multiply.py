@@ -12,8 +12,8 @@ from jax_ltblas._core.dtypes import F32, I8, I32
 from jax_ltblas._core.options import Options
 from jax_ltblas._ops.matmul.epilogue import apply_epilogue
 from jax_ltblas._ops.matmul.primitive import dense_product
-from jax_ltblas._ops.matmul.product import Product, positions
-from jax_ltblas._ops.scaled.plain import DEFAULT, HIGHEST, bare, has_one_scale_along_k, rescaled
+from jax_ltblas._ops.matmul.product import DEFAULT, FP8_PRESETS, HIGHEST, Product, positions
+from jax_ltblas._ops.scaled.plain import bare, has_one_scale_along_k, rescaled
 from jax_ltblas._ops.scaled.primitive import scaled_product
 from jax_ltblas._ops.scaled.weight_only import weight_only_product
 
@@ -33,9 +33,10 @@ def multiply(
     """At least one operand is quantised. The product has no sharding, and no term but a bias."""
     if not (isinstance(lhs, Blocked) and isinstance(rhs, Blocked)):
         return weight_only_product(product, options, lhs, rhs, *bias)
-    # A preset names types for dense operands.
-    is_default = product.precision in (DEFAULT, lax.DotAlgorithmPreset.DEFAULT)
-    product = product.replace(precision=DEFAULT if is_default else HIGHEST)
+    if not product.allows_fast_sums:
+        # Any other preset names types for dense operands.
+        is_default = product.precision in (DEFAULT, lax.DotAlgorithmPreset.DEFAULT, *FP8_PRESETS)
+        product = product.replace(precision=DEFAULT if is_default else HIGHEST)
     pairs = (lhs, product.lhs), (rhs, product.rhs)
     depths = [lhs.values.shape[axis] for axis in positions(product.contracted, product.lhs)]
     sums_integers = all(isinstance(depth, int) for depth in depths) and all(
@@ -46,9 +47,7 @@ def multiply(
         return scaled_product(product, options, lhs, rhs, *bias)
     # cuBLASLt has no scales for int8.
     sums = _integer_sums(bare(product), options, lhs.values, rhs.values, depths)
-    for operand, labels in pairs:
-        sums = rescaled(sums, operand, labels, product)
-    return apply_epilogue(sums, *bias, product=product)[0]
+    return apply_epilogue(rescaled(sums, product, *pairs), *bias, product=product)[0]
 
 
 def _integer_sums(

@@ -32,8 +32,7 @@ def quantized_matmul(
 
     def checked(name: str, x: Any) -> Any:
         if isinstance(x, Quantized):
-            # A checkpoint may have left NumPy's arrays.
-            return jax.tree.map(lambda leaf: as_operand(operation, f"a leaf of {name}", leaf), x)
+            return x._as_operand(operation, name)
         return as_operand(operation, name, x)
 
     leaves, tree = jax.tree.flatten((*map(checked, operands, operands.values()), bias))

@@ -70,6 +70,7 @@ class Problem:
     dtype: np.dtype
     has_bias: bool
     activation: Activation | None
+    has_fast_sums: bool
 
     @classmethod
     def of(
@@ -83,7 +84,9 @@ class Problem:
         lhs, (batch, m, k) = _side(product, product.lhs, avals[0], extents[0], orders[0])
         rhs, (_, n, _) = _side(product, product.rhs, avals[1], extents[1], orders[1])
         has_bias = product.terms.bias is not None
-        return cls(batch, m, n, k, lhs, rhs, product.dtype, has_bias, product.activation)
+        # Scales that vary along K are applied as the sums move into f32.
+        is_fast = product.allows_fast_sums and lhs.terms is None and rhs.terms is None
+        return cls(batch, m, n, k, lhs, rhs, product.dtype, has_bias, product.activation, is_fast)
 
     @property
     def flops(self) -> int:
@@ -104,10 +107,12 @@ class Problem:
             f"{self.lhs.key('m')} @ {self.rhs.key('n')} -> {self.dtype}",
             f"b={self.batch} m={self.m} n={self.n} k={self.k}",
             " ".join(self.epilogue_steps),
+            "fast sums" * self.has_fast_sums,
         )
         return "; ".join(filter(None, parts))
 
     def __str__(self) -> str:
         operands = f"{self.lhs.describe('m')} by {self.rhs.describe('n')}"
         size = sizes_text(self.batch, self.m, self.n, self.k)
-        return ", ".join([f"{size} product, {operands} to {self.dtype}", *self.epilogue_steps])
+        notes = self.epilogue_steps + ["fast sums"] * self.has_fast_sums
+        return ", ".join([f"{size} product, {operands} to {self.dtype}", *notes])

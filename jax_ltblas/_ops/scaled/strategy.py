@@ -70,6 +70,7 @@ class Strategy:
             b_type=problem.lhs.dtype.name,
             a_scaling=self.modes[1],
             b_scaling=self.modes[0],
+            fast_sums=problem.has_fast_sums or None,
         )
 
     @property

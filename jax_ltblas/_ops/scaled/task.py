@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from jax_ltblas._choice.task import Candidate, Computation, Found, Rule, StaleError, XlaRole
+from jax_ltblas._choice.task import Candidate, Computation, Found, Rule, StaleError, Task, XlaRole
 from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._ops.matmul.search import first_with_algorithm
 from jax_ltblas._ops.scaled import ways
@@ -11,15 +11,16 @@ from jax_ltblas._ops.scaled.contest import ScaledContest
 from jax_ltblas._ops.scaled.problem import Problem
 from jax_ltblas._ops.scaled.rules import judge
 from jax_ltblas._ops.scaled.strategy import strategies_for
-from jax_ltblas._runtime.gpu import compute_capability, cuda_major_version, require_fp8
+from jax_ltblas._runtime.gpu import Card, cuda_major_version, require_fp8
 from jax_ltblas._runtime.libraries import load_cublaslt
 from jax_ltblas._table.entry import Settings
 
 # What cuBLASLt's manual asks for any scale finer than one a matrix.
 _FINE_SCALE_CAPABILITY, _FINE_SCALE_VERSION = (9, 0), 12_09_00
+_FINE_SCALES_NEED = "cuBLASLt's row and block scales need"
 
 
-class ScaledTask:
+class ScaledTask(Task):
     operation = "scaled_matmul"
     xla_role = XlaRole.AUTOTUNED
 
@@ -28,18 +29,18 @@ class ScaledTask:
         self._strategies = strategies_for(problem)
         self.key = problem.key
 
+    def check_card(self, card: Card) -> None:
+        require_fp8(card)
+        if self._strategies[0].has_fine_scales and card.capability != _FINE_SCALE_CAPABILITY:
+            raise UnsupportedError(
+                f"{_FINE_SCALES_NEED} compute capability 9.0, and the {card.name} has "
+                f"{card.dotted_capability}"
+            )
+
     def library(self, gpu: Any) -> str:
-        require_fp8(gpu)
         library = load_cublaslt(cuda_major_version(gpu))
-        if self._strategies[0].has_fine_scales:
-            needs = "cuBLASLt's row and block scales need"
-            if compute_capability(gpu) != _FINE_SCALE_CAPABILITY:
-                raise UnsupportedError(
-                    f"{needs} compute capability 9.0, and the {gpu.device_kind} has "
-                    f"{gpu.compute_capability}"
-                )
-            if library.version < _FINE_SCALE_VERSION:
-                raise UnsupportedError(f"{needs} version 12.9, and this is {library}")
+        if self._strategies[0].has_fine_scales and library.version < _FINE_SCALE_VERSION:
+            raise UnsupportedError(f"{_FINE_SCALES_NEED} version 12.9, and this is {library}")
         return f"cuBLASLt {library.dotted_version}"
 
     def rule(self, gpu: Any | None, settings: Settings | None) -> Rule:

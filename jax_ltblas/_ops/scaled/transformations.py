@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import batching, partial_eval
 
 from jax_ltblas._arrays.blocks import Blocked, Extents
+from jax_ltblas._core.jax_internals import register_rule
 from jax_ltblas._core.options import Options
 from jax_ltblas._ops.matmul.checkpoints import split_under_checkpoint
 from jax_ltblas._ops.matmul.epilogue import apply_epilogue
@@ -91,5 +91,5 @@ def _batch(
 
 
 define_jvp(scaled_product_p, _jvp)
-batching.fancy_primitive_batchers[scaled_product_p] = _batch
-partial_eval.partial_eval_jaxpr_custom_rules[scaled_product_p] = split_under_checkpoint
+register_rule("vmap", scaled_product_p, _batch)
+register_rule("checkpoint", scaled_product_p, split_under_checkpoint)

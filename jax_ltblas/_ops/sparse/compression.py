@@ -7,22 +7,23 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import batching
 
 from jax_ltblas._arrays.blocks import padded_to
-from jax_ltblas._choice.task import Candidate, Found, Rule, StaleError, XlaRole
+from jax_ltblas._choice.task import Candidate, Found, Rule, StaleError, Task, XlaRole
+from jax_ltblas._core import jax_internals
 from jax_ltblas._core.dtypes import BF16
 from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._core.listing import sizes_text
 from jax_ltblas._core.options import Options
 from jax_ltblas._ops.sparse import call as library
 from jax_ltblas._ops.sparse.call import MAX_EXTENT, SparseCall, Weights
-from jax_ltblas._ops.sparse.stamp import library_for, stamp_of
+from jax_ltblas._ops.sparse.self_check import require_right_results
+from jax_ltblas._ops.sparse.stamp import check_architecture, library_for, stamp_of
 from jax_ltblas._ops.sparse.storage import COMPRESSIBLE, Compression, Storage
 from jax_ltblas._primitive.declare import declare_primitive
 from jax_ltblas._primitive.operation import Operation, Origin, ShardingRule, Site
 from jax_ltblas._runtime.extension import compression_bytes, require_handlers, sparse_workspace
-from jax_ltblas._runtime.gpu import gpu_holding
+from jax_ltblas._runtime.gpu import Card, gpu_holding
 from jax_ltblas._table.entry import Settings
 
 _FEWEST_TOKENS = 16
@@ -40,9 +41,12 @@ def format_for(storage: Storage, values: jax.Array) -> Compression:
         raise UnsupportedError("its shape is symbolic")
     if max(storage.padded) > MAX_EXTENT:
         raise UnsupportedError(f"cuSPARSELt's dimensions are limited to {MAX_EXTENT}")
+    if reason := jax_internals.why_no_primitives():
+        raise UnsupportedError(reason)
     require_handlers()
     gpu = gpu_holding(values)
     stamp = stamp_of(gpu)
+    require_right_results(stamp, storage.dtype, gpu)
     weights = Weights.of(storage, 1, stamp)
     if storage.dtype.itemsize == 1:
         # Cards differ in their 8-bit products, and without one nothing could read the weight.
@@ -57,7 +61,7 @@ def compress(w: jax.Array, storage: Storage, options: Options) -> jax.Array:
     return compress_p.bind(w, storage=storage, options=options)[0]
 
 
-class _CompressTask:
+class _CompressTask(Task):
     operation = "sparse_compress"
     xla_role = XlaRole.YARDSTICK
 
@@ -65,6 +69,9 @@ class _CompressTask:
         assert storage.compression
         self._storage, self._compression, self.key = storage, storage.compression, problem
         self._weights = Weights.of(storage, batch, storage.compression.stamp)
+
+    def check_card(self, card: Card) -> None:
+        check_architecture(self._compression.stamp, card)
 
     def library(self, gpu: Any) -> str:
         return library_for(self._compression.stamp, gpu)
@@ -120,4 +127,4 @@ def _batch(
 compress_p = declare_primitive(
     Operation("ltblas_sparse_compress", _types, _locate, _sharding_rule, remedy=_REMEDY)
 )
-batching.fancy_primitive_batchers[compress_p] = _batch
+jax_internals.register_rule("vmap", compress_p, _batch)

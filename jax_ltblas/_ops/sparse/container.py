@@ -7,7 +7,9 @@ import jax
 import numpy as np
 from jax.tree_util import GetAttrKey
 
+from jax_ltblas._arrays.arguments import check_scale_type
 from jax_ltblas._arrays.blocks import Shape
+from jax_ltblas._arrays.frozen import HOW_TO_FREEZE
 from jax_ltblas._arrays.quantized import Quantized
 from jax_ltblas._core.auto_axes import with_auto_axes
 from jax_ltblas._core.jax_internals import explicit_sharding
@@ -91,6 +93,8 @@ class Sparse:
         leaves = [as_operand("Sparse", "a leaf", leaf) for leaf in self._leaves]
         shapes = [leaf.shape for leaf in leaves]
         wanted = [stack + shape for shape in storage.leaf_shapes]
+        if storage.block:
+            check_scale_type("Sparse", leaves[-1])
         dtypes = [np.uint8] if storage.compression else [self.dtype, np.uint8]
         if shapes == wanted and [leaf.dtype for leaf in leaves[: len(dtypes)]] == dtypes:
             return leaves
@@ -110,7 +114,7 @@ def held_constant(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
 def _refuse_jvp(*_: Any) -> NoReturn:
     raise TypeError(
         "a Sparse has no derivative, and nor has sparsify. To train a 2:4 weight, keep it dense "
-        "and multiply by lt.prune(w). To hold it constant, pass it through jax.lax.stop_gradient."
+        f"and multiply by lt.prune(w). {HOW_TO_FREEZE}"
     )
 
 

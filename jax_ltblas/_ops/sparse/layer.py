@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ltblas._core.dtypes import F32
-from jax_ltblas._ops.matmul.product import Product
-from jax_ltblas._ops.scaled.plain import DEFAULT
+from jax_ltblas._ops.matmul.product import DEFAULT, Product
+from jax_ltblas._ops.scaled.plain import times_both
 from jax_ltblas._ops.sparse.storage import Storage
 
 
@@ -27,6 +27,8 @@ class Layer(NamedTuple):
     is_scaled: bool = False
     has_bias: bool = False
     has_relu: bool = False
+    # Whether the library's FP8 sums serve as they are. It keeps them whole in a short accumulator.
+    allows_fast_sums: bool = True
 
     def finish(self, sums: jax.Array, *extras: jax.Array) -> jax.Array:
         """From `x @ w` and the operands after the weight."""
@@ -37,8 +39,8 @@ class Layer(NamedTuple):
         y = sums
         if self.is_scaled:
             columns, tokens = extras[:2]
-            y = y.astype(F32) * by_column(columns)
-            y *= jnp.expand_dims(tokens, range(tokens.ndim, sums.ndim))
+            by_token = jnp.expand_dims(tokens, range(tokens.ndim, sums.ndim))
+            y = times_both(y.astype(F32), by_column(columns), by_token)
         if self.has_bias:
             y += by_column(extras[-1]).astype(y.dtype)
         y = y.astype(self.dtype)

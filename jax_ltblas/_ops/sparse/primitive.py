@@ -8,13 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 
 from jax_ltblas._arrays.blocks import block_count
+from jax_ltblas._choice.task import Computation
 from jax_ltblas._core import jax_internals
-from jax_ltblas._core.dtypes import BF16, F32, I32
+from jax_ltblas._core.dtypes import BF16, F32, FP8, I32
 from jax_ltblas._core.options import Options
 from jax_ltblas._ops.matmul.primitive import dense_product
+from jax_ltblas._ops.sparse import long_sums
 from jax_ltblas._ops.sparse.layer import Layer
 from jax_ltblas._ops.sparse.lowering import locate, sharding_rule
 from jax_ltblas._ops.sparse.stamp import REMEDY
@@ -32,8 +34,32 @@ def _types(x: jax.Array, *_: jax.Array, layer: Layer) -> list[jax.Array]:
     return [jnp.broadcast_to(unknown, (*x.shape[:-1], layer.storage.columns))]
 
 
+def _with_long_sums(avals: Sequence[Any], options: Options, *, layer: Layer) -> Computation | None:
+    """Restates an FP8 product whose sums are too long for the library's accumulator."""
+    storage = layer.storage
+    if layer.allows_fast_sums or storage.dtype not in FP8 or storage.depth <= long_sums.PIECE:
+        return None
+    bare = Layer(storage, layer.stack_rank, F32)
+
+    def restated(x: jax.Array, compressed: jax.Array, *extras: jax.Array) -> list[jax.Array]:
+        if long_sums.has_few_tokens(x, layer):
+            sums = sparse_product(bare, options, long_sums.in_pieces(x), compressed).sum(-2)
+            return [layer.finish(sums, *extras)]
+        w = decompress(compressed, storage, options)
+        return [long_sums.by_dense_weight(layer, options, x, w, *extras)]
+
+    return restated
+
+
 sparse_p = declare_primitive(
-    Operation("ltblas_sparse_product", _types, locate, sharding_rule, remedy=REMEDY)
+    Operation(
+        "ltblas_sparse_product",
+        _types,
+        locate,
+        sharding_rule,
+        remedy=REMEDY,
+        restated=_with_long_sums,
+    )
 )
 
 
@@ -130,5 +156,5 @@ def _batch(
 
 
 define_jvp(sparse_p, _jvp)
-ad.primitive_transposes[sparse_p] = _transpose
-batching.fancy_primitive_batchers[sparse_p] = _batch
+jax_internals.register_rule("transpose", sparse_p, _transpose)
+jax_internals.register_rule("vmap", sparse_p, _batch)

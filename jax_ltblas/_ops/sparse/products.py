@@ -17,10 +17,9 @@ from jax_ltblas._core.options import Options
 from jax_ltblas._ops.matmul.arguments import with_epilogue
 from jax_ltblas._ops.matmul.epilogue import apply_epilogue
 from jax_ltblas._ops.matmul.labelling import Request, check_linear_weight, matmul_outline
-from jax_ltblas._ops.matmul.product import Activation, Terms
+from jax_ltblas._ops.matmul.product import DEFAULT, FP8_PRESETS, Activation, Terms
 from jax_ltblas._ops.scaled.multiply import MAX_INT8_DEPTH
 from jax_ltblas._ops.scaled.operands import quantized_result_dtype
-from jax_ltblas._ops.scaled.plain import DEFAULT
 from jax_ltblas._ops.sparse.container import Sparse, held_constant, stack_sharding
 from jax_ltblas._ops.sparse.layer import Layer
 from jax_ltblas._ops.sparse.primitive import sparse_product
@@ -36,16 +35,18 @@ def runs_sparse(x: Any, w: Sparse, request: Request, options: Options) -> bool:
                 "format. Call lt.sparsify on it once, on an NVIDIA GPU."
             )
         return False
-    if options.implementation == "xla" or not isinstance(request.precision, tuple):
+    names_other_types = (
+        not isinstance(request.precision, tuple) and request.precision not in FP8_PRESETS
+    )
+    if options.implementation == "xla" or names_other_types:
         return False
     if not isinstance(x, Quantized):
         is_narrow = request.preferred_element_type in (None, w.dtype)
         return not storage.block and getattr(x, "dtype", None) == w.dtype and is_narrow
     has_one_scale_along_k = x.block[1] is None or x.block[1] >= storage.depth
-    # The library's FP8 sums have fewer bits than a higher precision promises.
-    sums_well = (
-        storage.depth < 2 * MAX_INT8_DEPTH if w.dtype == I8 else request.precision == DEFAULT
-    )
+    # Even short FP8 sums have fewer bits than a higher precision promises.
+    is_default = request.precision in (DEFAULT, *FP8_PRESETS)
+    sums_well = storage.depth < 2 * MAX_INT8_DEPTH if w.dtype == I8 else is_default
     return x._values.dtype == w.dtype and has_one_scale_along_k and sums_well
 
 
@@ -59,7 +60,11 @@ def sparse_matmul(
 ) -> jax.Array:
     """`operands` are the two factors, by the names that errors give them."""
     (name, x), (_, w) = operands.items()
-    x = jax.tree.map(functools.partial(as_operand, operation, name), x)
+    x = (
+        x._as_operand(operation, name)
+        if isinstance(x, Quantized)
+        else as_operand(operation, name, x)
+    )
     leaves, tree = jax.tree.flatten(
         (x, Sparse.tree_unflatten(w._storage, w._checked_leaves()), bias)
     )
@@ -94,7 +99,8 @@ def _product(
     product, terms = with_epilogue(
         operation, outline.product, outline.result.shape, Terms(bias=bias), activation
     )
-    layer = Layer(w._storage, 0, dtype, is_scaled, bias is not None, activation == "relu")
+    flags = is_scaled, bias is not None, activation == "relu", product.allows_fast_sums
+    layer = Layer(w._storage, 0, dtype, *flags)
     compressed, _, *column_scale = held_constant(w._leaves)
 
     def by_one_weight(x: Any, w: Any, *bias: jax.Array) -> jax.Array:

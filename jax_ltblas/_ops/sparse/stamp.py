@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from jax_ltblas._arrays.blocks import Shape
 from jax_ltblas._core.errors import UnsupportedError
-from jax_ltblas._runtime.gpu import compute_capability
+from jax_ltblas._runtime.gpu import Card, compute_capability, cuda_major_version
 from jax_ltblas._runtime.libraries import Library, load_cusparselt
 
 REMEDY = (
@@ -21,19 +21,19 @@ class Stamp(NamedTuple):
     @property
     def shape(self) -> Shape:
         """An array of this shape carries it through any checkpoint, and is known while tracing."""
-        major, minor, patch = map(int, self._version.split("."))
+        major, minor, patch = map(int, self.version.split("."))
         return major + 1, minor + 1, patch + 1, self.architecture // 10, self.architecture % 10 + 1
 
     @property
     def name(self) -> str:
-        return f"cusparselt_{self._version.replace('.', '_')}_sm{self.architecture}"
+        return f"cusparselt_{self.version.replace('.', '_')}_sm{self.architecture}"
 
     @property
-    def _version(self) -> str:
+    def version(self) -> str:
         return Library("", self.library_version).dotted_version
 
     def __str__(self) -> str:
-        return f"cuSPARSELt {self._version} on sm_{self.architecture}"
+        return f"cuSPARSELt {self.version} on sm_{self.architecture}"
 
 
 def stamp_of(gpu: Any) -> Stamp:
@@ -41,11 +41,20 @@ def stamp_of(gpu: Any) -> Stamp:
     major, minor = compute_capability(gpu)
     if major < 8:
         raise UnsupportedError(f"the {gpu.device_kind} has no sparse tensor cores")
-    return Stamp(load_cusparselt().version, 10 * major + minor)
+    return Stamp(load_cusparselt(cuda_major_version(gpu)).version, 10 * major + minor)
+
+
+def check_architecture(stamp: Stamp, card: Card) -> None:
+    """As `Task.check_card`."""
+    if divmod(stamp.architecture, 10) != card.capability:
+        raise UnsupportedError(
+            f"the weight was compressed by {stamp}, and the {card.name} has compute capability "
+            f"{card.dotted_capability}"
+        )
 
 
 def library_for(stamp: Stamp, gpu: Any) -> str:
     """As `Task.library`."""
     if stamp != (present := stamp_of(gpu)):
         raise UnsupportedError(f"the weight was compressed by {stamp}, and this is {present}")
-    return f"cuSPARSELt {load_cusparselt().dotted_version}"
+    return f"cuSPARSELt {stamp.version}"

@@ -16,7 +16,7 @@ _MOST_TOKENS = 2**20
 _TILES = 128, 256
 _FEW_TOKENS = 1024
 # Elsewhere it takes an int8 product's bias in another type, or has not been tried.
-_INT8_BIAS_ARCHITECTURE = 90
+INT8_BIAS_ARCHITECTURE = 90
 
 
 class Strategy(NamedTuple):
@@ -85,4 +85,4 @@ def _can_fuse(problem: Problem) -> bool:
         return True
     if problem.scales_each_token or layer.storage.dtype != I8 or layer.dtype == F32:
         return False
-    return not layer.has_bias or problem.stamp.architecture == _INT8_BIAS_ARCHITECTURE
+    return not layer.has_bias or problem.stamp.architecture == INT8_BIAS_ARCHITECTURE

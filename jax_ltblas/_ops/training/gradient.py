@@ -1,19 +1,21 @@
 """A product whose forward pass and both backward products run in 8 bits."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_ltblas._arrays.blocks import Blocked, simplified
 from jax_ltblas._core.jax_internals import CanonicalPrecision
 from jax_ltblas._core.options import Options
-from jax_ltblas._ops.matmul.product import Labels, Product
+from jax_ltblas._ops.matmul.product import Labels, Product, positions
 from jax_ltblas._ops.quantize.primitive import quantized_copies
 from jax_ltblas._ops.quantize.quantization import Layout, Quantization
 from jax_ltblas._ops.scaled.multiply import multiply
 from jax_ltblas._ops.training.recipes import Recipe, along_merged
+from jax_ltblas._ops.training.token_sizes import token_sizes
 
 
 class Matrices(NamedTuple):
@@ -42,7 +44,9 @@ class Step(NamedTuple):
         return tuple(starts[g] + axis for g in groups for axis in range(self.rank(g)))
 
 
-def _quantized(step: Step, x: jax.Array, array: Matrices, sums: str) -> list[Blocked]:
+def _quantized(
+    step: Step, x: jax.Array, array: Matrices, sums: str, *token_weights: jax.Array
+) -> list[Blocked]:
     """For a sum over each of these groups, a copy that has that group last."""
     recipe, (rows, _) = step.recipe, tuple(array.order)
     is_cotangent, layouts = "k" not in array.order, []
@@ -52,10 +56,11 @@ def _quantized(step: Step, x: jax.Array, array: Matrices, sums: str) -> list[Blo
         extents = along_merged(step.rank("b"), 1)
         for group in array.order:
             extents += along_merged(step.rank(group), recipe.terms if group == summed else lines)
-        layouts.append(Layout(simplified(x.shape, extents), swapped=summed == rows))
+        is_weighted = summed == "m" and bool(token_weights)
+        layouts.append(Layout(simplified(x.shape, extents), summed == rows, False, is_weighted))
     dtype = recipe.cotangent_dtype if is_cotangent else recipe.dtype
     quantization = Quantization(dtype, step.rank("b"), step.rank(rows), tuple(layouts))
-    return quantized_copies(x, quantization, step.options)
+    return quantized_copies(x, quantization, step.options, *token_weights)
 
 
 def _multiplied(step: Step, result: Matrices, summed: str, **by_group: Blocked) -> jax.Array:
@@ -75,18 +80,22 @@ def trainable_product(step: Step, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     return _multiplied(step, step.out, "k", m=left, n=right)
 
 
-def _forward(step: Step, lhs: jax.Array, rhs: jax.Array) -> tuple[jax.Array, tuple[Blocked, ...]]:
+def _forward(step: Step, lhs: jax.Array, rhs: jax.Array) -> tuple[jax.Array, tuple[Any, ...]]:
     """It saves only 8-bit copies, which come from the same read as those that it multiplies."""
-    left, saved_lhs = _quantized(step, lhs, step.lhs, "km")
+    sizes = []
+    if step.recipe.left_lines == 1 and step.rank("m"):
+        labels = step.labels("b" + step.lhs.order)
+        features, tokens = (positions(step.labels(group), labels) for group in "km")
+        sizes.append(token_sizes(lhs, features, len(tokens), step.options))
+    weights = (1 / jnp.where(each == 0, 1, each) for each in sizes)
+    left, saved_lhs = _quantized(step, lhs, step.lhs, "km", *weights)
     right, saved_rhs = _quantized(step, rhs, step.rhs, "kn")
-    return _multiplied(step, step.out, "k", m=left, n=right), (saved_lhs, saved_rhs)
+    return _multiplied(step, step.out, "k", m=left, n=right), (saved_lhs, saved_rhs, *sizes)
 
 
-def _backward(
-    step: Step, saved: tuple[Blocked, ...], cotangent: jax.Array
-) -> tuple[jax.Array, ...]:
-    lhs, rhs = saved
-    along_n, along_m = _quantized(step, cotangent, step.out, "nm")
+def _backward(step: Step, saved: tuple[Any, ...], cotangent: jax.Array) -> tuple[jax.Array, ...]:
+    lhs, rhs, *sizes = saved
+    along_n, along_m = _quantized(step, cotangent, step.out, "nm", *sizes)
     return (
         _multiplied(step, step.lhs, "n", m=along_n, k=rhs),
         _multiplied(step, step.rhs, "m", k=lhs, n=along_m),

@@ -1,0 +1,101 @@
+"""Finds and replaces values inside a caller's containers and objects.
+
+Unlike `jax.tree`, it changes in place whatever can be changed, so containers keep their identity,
+their order and their type, and it looks inside objects that are not pytrees.
+"""
+
+import collections
+import types
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+_OPAQUE = (
+    *(jax.Array, jax.core.Tracer, np.ndarray, np.generic, str, bytes, int, float, types.NoneType),
+    *(type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType),
+)
+# Objects that are not pytrees can lead to most of the process. A tracer that lies deeper than this
+# stays where it is, and JAX raises when it is used.
+_MOST_PLAIN_OBJECTS = 8
+
+
+def found_in(tree: Any, is_wanted: Callable[[Any], bool]) -> list[Any]:
+    """Each once, in a fixed order."""
+    found: dict[int, Any] = {}
+    replaced_in(tree, is_wanted, lambda x: found.setdefault(id(x), x))
+    return list(found.values())
+
+
+def replaced_in(tree: Any, is_wanted: Callable[[Any], bool], replace: Callable[[Any], Any]) -> Any:
+    """`tree` itself, unless it cannot change and so had to be made again."""
+    return _Walk(is_wanted, replace).visit(tree, 0)
+
+
+class _Walk:
+    def __init__(self, is_wanted: Callable[[Any], bool], replace: Callable[[Any], Any]) -> None:
+        self._is_wanted, self._replace = is_wanted, replace
+        # It holds each object too, so that no other can take its id.
+        self._seen: dict[int, tuple[Any, Any]] = {}
+        self._changes = 0
+
+    def visit(self, x: Any, depth: int) -> Any:
+        if self._is_wanted(x):
+            new = self._replace(x)
+        elif isinstance(x, _OPAQUE):
+            return x
+        elif id(x) in self._seen:
+            new = self._seen[id(x)][1]
+        else:
+            self._seen[id(x)] = x, x
+            new = self._inside(x, depth)
+            self._seen[id(x)] = x, new
+        self._changes += new is not x
+        return new
+
+    def _inside(self, x: Any, depth: int) -> Any:
+        is_pytree = isinstance(x, dict) or jax.tree_util.is_tree_node(type(x))
+        if (depth := depth + (not is_pytree)) > _MOST_PLAIN_OBJECTS:
+            return x
+        if isinstance(x, types.MethodType):
+            owner = self.visit(x.__self__, depth)
+            return x if owner is x.__self__ else types.MethodType(x.__func__, owner)
+        for name in _attribute_names(x):
+            # These two pass by a frozen class's guard, and any class's hooks.
+            try:
+                old = object.__getattribute__(x, name)
+            except (AttributeError, ValueError):
+                continue
+            if (new := self.visit(old, depth)) is not old:
+                object.__setattr__(x, name, new)
+        if isinstance(x, dict | list | collections.deque):
+            for key, old in list(x.items() if isinstance(x, dict) else enumerate(x)):
+                if (new := self.visit(old, depth)) is not old:
+                    x[key] = new
+            return x
+        return self._rebuilt(x, depth) if is_pytree or isinstance(x, tuple) else x
+
+    def _rebuilt(self, x: Any, depth: int) -> Any:
+        if isinstance(x, tuple) and not jax.tree_util.is_tree_node(type(x)):
+            children, structure = list(x), None
+        else:
+            children, structure = jax.tree.flatten(x, lambda each: each is not x)
+        before = self._changes
+        new = [self.visit(child, depth) for child in children]
+        if self._changes == before:
+            return x
+        return tuple.__new__(type(x), new) if structure is None else structure.unflatten(new)
+
+
+def _attribute_names(x: Any) -> list[str]:
+    if isinstance(x, types.CellType):
+        return ["cell_contents"]
+    slots = (
+        name
+        for cls in type(x).__mro__
+        if "__slots__" in vars(cls)
+        for name, member in vars(cls).items()
+        if isinstance(member, types.MemberDescriptorType)
+    )
+    return [*(vars(x) if type(x).__dictoffset__ else ()), *slots]

@@ -1,0 +1,137 @@
+"""Long sums of FP8 products of one sign, which a short accumulator would cut."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jax_ltblas as lt
+
+from support.meshes import as_on_cuda
+from support.numbers import assert_close, normal, relative_error, wide
+from support.programs import lower_for_cuda, shaped
+from support.replay import replayed_calls
+from support.sparse import meaning, tokens, weight
+from support.ways import every_way, library_calls, library_ways, running
+
+E4M3, Preset = jnp.float8_e4m3fn, lax.DotAlgorithmPreset
+FAST = [Preset.ANY_F8_ANY_F8_F32_FAST_ACCUM, Preset.ANY_F8_ANY_F8_ANY_FAST_ACCUM]
+ACCURATE = [None, Preset.ANY_F8_ANY_F8_F32]
+
+
+def positive(m, n=512, k=16384):
+    x, w = (abs(normal(shape)) for shape in ((m, k), (k, n)))
+    return jnp.asarray(x.astype(E4M3)), jnp.asarray(np.asarray(lt.prune(w)).astype(E4M3))
+
+
+def product(form, precision=None):
+    """From bare FP8 operands."""
+    keywords = {"precision": precision, "preferred_element_type": jnp.float32}
+
+    def one(x):
+        return lt.Quantized(x, 1.0)
+
+    def widened(x):
+        return x.astype(jnp.bfloat16)
+
+    return {
+        "bare": lambda x, w: lt.matmul(x, w, **keywords),
+        "accelerated": lt.accelerate(lambda x, w: jnp.matmul(x, w, **keywords)),
+        "widened": lambda x, w: lt.matmul(widened(x), widened(w), **keywords),
+        "widened and accelerated": lt.accelerate(
+            lambda x, w: jnp.matmul(widened(x), widened(w), **keywords)
+        ),
+        "weight only": lambda x, w: lt.matmul(widened(x), one(w), **keywords),
+        "quantized": lambda x, w: lt.matmul(one(x), one(w), **keywords),
+        "sparse": lambda x, w: lt.matmul(one(x), lt.sparsify(one(w)), **keywords),
+    }[form]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("m", [16, 512])
+@pytest.mark.parametrize("implementation", ["auto", "ffi"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        "bare",
+        "accelerated",
+        "widened",
+        "widened and accelerated",
+        "weight only",
+        "quantized",
+        "sparse",
+    ],
+)
+def test_every_product_is_within_half_a_percent(form, implementation, m):
+    (x, w), before = positive(m), library_calls()
+    with lt.options(implementation=implementation):
+        y = jax.jit(product(form))(x, w)
+    assert relative_error(y, wide(x) @ wide(w)) < 0.005
+    assert implementation == "auto" or "widened and" in form or library_calls() > before
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["bare", "quantized"])
+def test_the_plain_definitions_are_too(form):
+    x, w = positive(512)
+    with lt.options(implementation="xla"):
+        assert relative_error(jax.jit(product(form))(x, w), wide(x) @ wide(w)) < 0.005
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["bare", "quantized", "sparse"])
+def test_a_preset_gives_the_short_sums(form):
+    x, w = positive(512)
+    with running("ffi"):
+        error = relative_error(jax.jit(product(form, FAST[0]))(x, w), wide(x) @ wide(w))
+    assert 0.01 < error < 0.2
+
+
+@every_way
+@pytest.mark.parametrize("precision", [FAST[1], Preset.ANY_F8_ANY_F8_F32])
+@pytest.mark.parametrize("form", ["bare", "weight only", "quantized", "sparse"])
+def test_the_presets_work_everywhere(way, form, precision):
+    x, w = tokens((16, 64), E4M3).values, weight((64, 32), E4M3).values
+    with running(way):
+        assert_close(jax.jit(product(form, precision))(x, w), wide(x) @ wide(w))
+
+
+@pytest.mark.parametrize("precision", ACCURATE + FAST)
+@pytest.mark.parametrize("form", ["bare", "quantized"])
+def test_only_a_preset_asks_the_library_for_fast_sums(form, precision):
+    (call,) = lower_for_cuda(product(form, precision), *[shaped(64, 64, dtype=E4M3)] * 2).calls
+    assert ("fast_sums = true" in call.text) == (precision in FAST)
+
+
+@library_ways
+@pytest.mark.parametrize("m", [3, 200])
+@pytest.mark.parametrize("stack", [(), (2,)])
+@pytest.mark.parametrize("blocks", [((None, None), (None, None)), ((1, None), (None, 1))])
+def test_a_long_sparse_sum_keeps_its_scales_bias_and_activation(way, m, stack, blocks):
+    x, w = tokens((*stack, m, 600), E4M3, blocks[0]), weight((*stack, 600, 40), E4M3, blocks[1])
+    bias = normal((*stack, 40))
+
+    def layer(x, w, bias):
+        return lt.linear(x, w, bias, activation="relu", preferred_element_type="float32")
+
+    with running(way):
+        y = np.asarray(jax.jit(jax.vmap(layer) if stack else layer)(x, lt.sparsify(w), bias))
+    assert_close(y, np.maximum(meaning(x) @ meaning(w) + bias[..., None, :], 0), 1e-3)
+
+
+def test_mapped_tokens_count_as_many():
+    x, w = tokens((1000, 1, 1024), E4M3), weight((1024, 32), E4M3)
+    with as_on_cuda():
+        sparse, start = lt.sparsify(w), len(replayed_calls)
+        jax.jit(jax.vmap(lt.matmul, (0, None))).lower(x, sparse)
+    assert max(getattr(call, "tokens", 0) for call in replayed_calls[start:]) <= 1024
+
+
+@every_way
+@pytest.mark.parametrize("dtype", ["int8", E4M3])
+@pytest.mark.parametrize("scales", [(1e35, 1e-35), (1e-35, 1e35)])
+def test_scales_that_cancel_do_not_overflow(way, dtype, scales):
+    x, w = (lt.Quantized(jnp.full((64, 64), 96, dtype), scale) for scale in scales)
+    with running(way):
+        assert_close(lt.matmul(x, w), np.full((64, 64), 64 * 96**2))
