@@ -1,8 +1,10 @@
 """`accelerate` finds every product in existing code, and changes nothing else."""
 
+import collections
 import dataclasses
 import functools
 import inspect
+import types
 
 import jax
 import jax.numpy as jnp
@@ -272,3 +274,35 @@ def test_the_precision_is_that_of_the_original():
 def test_it_needs_a_function():
     with pytest.raises(TypeError, match="f must be callable, not ndarray"):
         lt.accelerate(X)
+
+
+@pytest.mark.parametrize("around", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_debug_nans_names_the_culprit(around):
+    f = around(lt.accelerate(lambda x: jnp.log(x @ x - 9).sum()))
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="log"):
+        f(jnp.ones((2, 2)))
+
+
+def test_assignments_into_containers_and_objects_reach_the_caller():
+    def step(state, history, notes, x):
+        state["step"] += 1
+        state["w"] = state["w"] @ state["w"]
+        history.append((x @ state["w"]).sum())
+        notes.last = x @ x.T
+
+    outcomes = []
+    for f in (step, lt.accelerate(step)):
+        state, history, notes = {"step": 0, "w": jnp.asarray(W)}, [], types.SimpleNamespace()
+        f(state, history, notes, jnp.asarray(X))
+        assert state.pop("step") == 1
+        outcomes.append((state, history, notes.last))
+    assert_same(*outcomes)
+
+
+def test_results_keep_their_order_and_type():
+    def f(x):
+        return collections.defaultdict(list, z=x @ W, a={"y": x, 1: 2 * x})
+
+    result = lt.accelerate(f)(jnp.asarray(X))
+    assert (list(result), list(result["a"]), result.default_factory) == (["z", "a"], ["y", 1], list)
+    assert_close(result["z"], X @ W)

@@ -1,5 +1,6 @@
 """`accelerate` on Flax NNX models, whose updates must reach the caller."""
 
+import collections
 import functools
 
 import flax
@@ -164,3 +165,32 @@ def test_a_model_in_training_is_explained_and_left_unchanged():
     assert any("batch norm" in entry.problem for entry in lt.explain(model, X))
     assert not model.norm.mean[...].any()
     assert model.dropout.rngs.count[...] == 0
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict, collections.defaultdict])
+def test_a_container_of_layers_keeps_its_order_and_its_updates(kind):
+    def f(state, x):
+        state["step"] += 1
+        for layer in state["layers"].values():
+            x = layer(x)
+        state["last"] = x
+        return x
+
+    layers, rngs = kind(), nnx.Rngs(0)
+    layers["z"], layers["a"] = first, second = [nnx.Linear(8, 8, rngs=rngs) for _ in "za"]
+    state = {"step": 0, "layers": layers}
+    y = lt.accelerate(f)(state, X)
+    assert_close(y, second(first(X)))
+    assert_close(state["last"], y)
+    assert (state["step"], list(layers)) == (1, ["z", "a"])
+    assert layers["z"] is first
+
+
+def test_an_error_leaves_the_callers_layers_in_their_container():
+    def f(state):
+        raise KeyError(state["layer"](X).shape)
+
+    state = {"layer": (layer := nnx.Linear(8, 8, rngs=nnx.Rngs(0)))}
+    with pytest.raises(KeyError):
+        lt.accelerate(f)(state)
+    assert state["layer"] is layer

@@ -9,7 +9,7 @@ import pytest
 
 import jax_ltblas as lt
 
-from support.norms import Arguments, Reference, training, with_gradients
+from support.norms import Arguments, Reference, inference, training, with_gradients
 from support.numbers import assert_all_close, assert_close, normal, wide
 from support.ways import every_way, library_ways, running
 
@@ -208,3 +208,36 @@ def test_around_two_to_the_31_elements(rows, way):
 
     with running(way):
         assert_all_close(ends(), (np.array([0, 2]), 5, 9, 4, 0), 1e-3)
+
+
+@pytest.mark.parametrize("is_training", [True, False])
+@pytest.mark.parametrize("epilogue", ["none", "relu", "add_relu"])
+@pytest.mark.parametrize("garbage", [np.nan, np.inf, 3e38])
+def test_masked_garbage_reaches_no_gradient(garbage, epilogue, is_training):
+    clean, mask = Arguments.draw((8, 4), epilogue=epilogue), np.arange(8)[:, None] < 5
+    moments = lt.Moments(np.zeros(4, "f4"), np.full(4, 0.01, "f4"))
+    dy = normal((8, 4), seed=5)
+
+    def gradients(arguments, dy, **keywords):
+        f = (
+            training(epilogue, **keywords)
+            if is_training
+            else inference(moments, epilogue, **keywords)
+        )
+        return with_gradients(f)(arguments, dy)[2]
+
+    def valid(arguments):
+        return jax.tree.map(lambda x: x[:5] if x.ndim == 2 else x, arguments)
+
+    found = gradients(clean._replace(x=np.where(mask, clean.x, garbage)), dy * mask, mask=mask)
+    assert_all_close(valid(found), gradients(valid(clean), dy[:5]))
+    assert not found.x[5:].any()
+
+
+@pytest.mark.parametrize("count", [7, 600, 20_000])
+def test_no_few_outliers_spoil_the_variance(count):
+    """Wherever they lie, for each channel has its own."""
+    x = normal((count, 509)) + np.float32(1000)
+    x[np.arange(count)[:, None] % 509 == np.arange(509)] = 1e5
+    _, moments = jax.jit(lambda x: lt.batch_norm(x, None, None, implementation="xla"))(x)
+    np.testing.assert_allclose(moments.var, wide(x).var(0), rtol=2e-3)

@@ -103,6 +103,8 @@ def test_shapes_files_as_people_save_them(data, tmp_path):
         ("m,n,k\n1,024,2,3\n", "line 2: more cells"),
         ("m,n,k\n1,0,3\n", "line 2: n must be a positive integer, not '0'"),
         ("m,n,k\n1.000,2,3\n", "line 2: m must be a positive integer"),
+        ("m,n,k\n1e30,2,3\n", "line 2: m is 1e30, above the limit"),
+        ("m,n,k\n1,2,3\n2e9,2e9,3\n", "line 3: no GPU has room"),
         ("m,n,k,trans_a\n1,2,3,2\n", "line 2: trans_a must be 0 or 1"),
     ],
 )

@@ -159,7 +159,7 @@ def test_no_first_call_waits_for_another_stream(graphs):
 def test_rows_of_2_gib_never_go_to_xla_or_to_gemv():
     with as_on_cuda("auto"):
         for rows in (8, 1):
-            (entry,) = lt.explain(lambda a: lt.matmul(a[:rows], a.T), shaped(8, 2**30 + 64))
+            (entry,) = lt.explain(lambda a, m=rows: lt.matmul(a[:m], a.T), shaped(8, 2**30 + 64))
             assert entry.implementation == "ffi"
             assert "gemv" not in entry.reason
 

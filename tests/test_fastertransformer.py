@@ -83,6 +83,7 @@ def test_a_row_cut_before_its_time_s_point_is_never_misread(line, read):
         ("1 96 128 64 1 21 0 24 2 0 1 512 12 0.25", "older release"),
         (LINES[0].replace("96", "9,6"), "'9,6' is not an integer"),
         (LINES[0].replace("96", "0"), "must be positive"),
+        (LINES[0].replace("96", "9" * 30), "limit"),
         (LINES[0].replace("0.250000", "nan"), "'nan' is not a time"),
         (HEADER + LINES[0], "numbers follow"),
     ],

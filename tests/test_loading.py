@@ -1,7 +1,10 @@
 """Importing, and opening NVIDIA's libraries."""
 
 import importlib.util
+import pathlib
+import re
 import shutil
+import sys
 import types
 
 import jax
@@ -9,6 +12,7 @@ import pytest
 
 import jax_ltblas as lt
 from jax_ltblas._choice import lookup
+from jax_ltblas._core import jax_internals
 from jax_ltblas._ops.matmul import task
 from jax_ltblas._runtime import extension, target
 
@@ -150,3 +154,45 @@ def test_beside_pytorch(order):
     torch = "import torch; t = torch.ones(64, 64, device='cuda'); assert (t @ t == 64).all()\n"
     again = "assert (lt.matmul(ones[:7], ones, implementation='ffi') == 128).all()"
     run_python((torch + _CHECK_THE_COPY if order == "before" else _CHECK_THE_COPY + torch) + again)
+
+
+def private_names():
+    source = pathlib.Path(jax_internals.__file__).read_text()
+    return sorted(set(re.findall(r'"(jax\.[\w.]+:[\w.]+)"', source)))
+
+
+WITHOUT_NAMES = """
+import pkgutil, sys
+
+resolve, missing = pkgutil.resolve_name, sys.argv[1:]
+pkgutil.resolve_name = lambda name: resolve(f"{name}_gone" if name in missing else name)
+
+import jax, jax.numpy as jnp, jax_ltblas as lt
+
+def f(x):
+    y = lt.linear(x, x, x[0], activation="relu") + lt.inv(x) + lt.batch_norm(x, None, None)[0]
+    return (y + lt.matmul(x, lt.quantize(jnp.eye(2), "int8")) + lt.accelerate(jnp.dot)(x, x)).sum()
+
+x = jnp.array([[2.0, 0], [0, 2]])
+assert abs(f(x) - 25) < 0.01
+assert jax.jit(jax.vmap(jax.grad(f)))(x[None]).shape == (1, 2, 2)
+print(lt.explain(f, x))
+"""
+
+
+@pytest.mark.parametrize(
+    ("missing", "named"),
+    [
+        (lambda name: True, "primitive_jvps"),
+        (lambda name: name.startswith("jax._src"), "_platforms_for_eqn"),
+    ],
+    ids=["all", "the private ones"],
+)
+def test_names_that_jax_drops_cost_only_speed_and_explain_says_so(missing, named):
+    names = filter(missing, private_names())
+    printed = run(sys.executable, "-c", WITHOUT_NAMES, *names, JAX_PLATFORMS="cpu")
+    assert named in printed
+
+
+def test_this_jax_has_every_private_name():
+    assert not [name for name in private_names() if jax_internals._optional(name) is None]

@@ -244,3 +244,12 @@ except ImportError as error:
     output = run(sys.executable, "-c", script, JAX_PLATFORMS="cpu")
     assert f"on JAX {jax.__version__} (cannot import name 'a_name_that_has_gone'" in output
     assert "jax==" in output
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_running_moments_are_not_narrowed(dtype):
+    norm = lt.nnx.BatchNorm(4, dtype=dtype, use_running_average=True, rngs=nnx.Rngs(0))
+    norm.var[...], norm.mean[...] = jnp.full(4, 90000.0), jnp.zeros(4)
+    y = norm(jnp.full((3, 4), 600, dtype))
+    assert y.dtype == dtype
+    assert (y == 2).all()

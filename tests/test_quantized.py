@@ -182,3 +182,20 @@ def test_orbax_refuses_another_order_block_or_type(checkpointer, tmp_path, saved
     checkpointer.wait_until_finished()
     with pytest.raises((ValueError, KeyError), match=r"scale_|values_"):
         checkpointer.restore(tmp_path / "step", abstract({"w": exact((256, 256), *wanted)}))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "bool"])
+def test_a_scale_of_integers_is_refused(dtype):
+    values, scale = np.ones((2, 64), jnp.dtype(E4M3)), np.full((2, 2), 120).astype(dtype)
+    with pytest.raises(TypeError, match="float8_e8m0fnu"):
+        lt.Quantized(values, scale, (1, 32))
+    sound = lt.Quantized(values, scale.astype("float32"), (1, 32))
+    restored = jax.tree.map(lambda x: x.astype(dtype) if x.shape == (2, 2) else x, sound)
+    with pytest.raises(TypeError, match="float8_e8m0fnu"):
+        lt.matmul(restored, np.ones((64, 2), "float32"))
+
+
+def test_exponent_bytes_serve_as_the_error_advises():
+    scale = jnp.full((2, 2), 120, "uint8").view(jnp.float8_e8m0fnu)
+    q = lt.Quantized(np.ones((2, 64), jnp.dtype(E4M3)), scale, (1, 32))
+    assert (q.dequantize() == 2.0**-7).all()

@@ -254,3 +254,41 @@ def test_a_small_model_trains_as_in_bf16(way):
     print(f"from {first:.4f} to {expected:.4f} in bf16, and to {losses}")
     assert expected < 0.5 * first
     assert losses == pytest.approx(dict.fromkeys(RECIPES, expected), rel=0.02)
+
+
+def with_large_idle_tokens(tokens=24, idle=4, size=1000):
+    x, w, dy = normal((tokens, 64)), normal((64, 32)), normal((tokens, 32), seed=1)
+    x[-idle:], dy[-idle:] = size, 0
+    return x, w, dy
+
+
+@every_way
+@pytest.mark.parametrize(("recipe", "limit"), [("int8_row", 0.03), ("fp8_row", 0.05)])
+@pytest.mark.parametrize(("idle", "size"), [(4, 1e3), (4, 1e8), (20, 1e3)])
+def test_large_tokens_without_a_cotangent_do_not_spoil_dw(way, recipe, limit, idle, size):
+    x, w, dy = with_large_idle_tokens(24, idle, size)
+    with running(way):
+        dw = np.asarray(jax.jit(step(lt.quantized_dot_general(recipe)))(x, w, dy)[2])
+    assert relative_error(dw, wide(x).T @ wide(dy)) < limit
+
+
+@library_ways
+def test_nor_under_vmap(way):
+    x, w, dy = with_large_idle_tokens()
+    mapped = jax.vmap(step(lt.quantized_dot_general("int8_row")), (0, None, 0))
+    with running(way):
+        dw = np.asarray(jax.jit(mapped)(np.stack([x, x[::-1]]), w, np.stack([dy, dy[::-1]]))[2])
+    assert_near(list(dw), [wide(x).T @ wide(dy)] * 2, 0.03)
+
+
+@pytest.mark.parametrize("recipe", ["int8_row", "fp8_row"])
+@pytest.mark.parametrize("size", [20, 1000])
+def test_outlying_features_cost_the_others_no_accuracy(recipe, size):
+    x, w, dy = normal((512, 256)), normal((256, 32)), normal((512, 32), seed=1)
+    x[:, :3] *= size
+    with cpu():
+        dw = jax.jit(step(lt.quantized_dot_general(recipe)))(x, w, dy)[2]
+    exact, unweighted = wide(x).T @ wide(dy), reference_step(recipe, x, w, dy)[2]
+    for rows in (slice(3), slice(3, None)):
+        errors = [relative_error(each[rows], exact[rows]) for each in (dw, unweighted)]
+        assert errors[0] < 1.1 * errors[1]

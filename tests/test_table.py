@@ -1,6 +1,7 @@
 """Tables and their files."""
 
 import contextlib
+import errno
 import json
 import os
 import signal
@@ -12,9 +13,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jax_ltblas._core import files
 from jax_ltblas._core.files import MAX_FILE_BYTES
 from jax_ltblas._table import document
 from jax_ltblas._table.entry import Entry, Key, Way
+from jax_ltblas._table.store import store_at
 from jax_ltblas.tuning import Table
 
 from support.doubling import entry, table_of
@@ -188,3 +191,18 @@ def test_four_writers_of_which_one_is_killed_mid_write(cache):
             os.write(writer.stdin.fileno(), b"\n")
         assert [writer.wait() for writer in writers] == [0, 0, 0, -signal.SIGKILL]
     assert len(Table.load(cache)) == 3 * 25 + 10
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EWOULDBLOCK])
+def test_without_locks_there_is_one_warning_and_at_most_one_wait(code, cache, monkeypatch):
+    def flock(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(files.fcntl, "flock", flock)
+    monkeypatch.setattr(files, "_without_locks", set())
+    monkeypatch.setattr(files, "_LOCK_SECONDS", 1)
+    start = time.monotonic()
+    with pytest.warns(UserWarning, match="written without locks") as warned:
+        [store_at(cache).put(entry(("ffi", 1), gpu=name), bool) for name in "abcdefgh"]
+    assert time.monotonic() - start < 4
+    assert (len(warned), len(Table.load(cache))) == (1, 8)
