@@ -228,21 +228,16 @@ def _kernel(x, w, out):
     out[...] = x[...] @ w[...]
 
 
-def _dequantised(x):
-    return jnp.asarray(x, jnp.float8_e4m3fn).astype(jnp.bfloat16) * 2
-
-
 @pytest.mark.parametrize(
     "f",
     [
         lambda x, w: x.astype(int) @ w.astype(int),
         lambda x, w: (x > 0) @ (w > 0),
         lambda x, w: jnp.matmul(x, w, precision="BF16_BF16_F32_X3"),
-        lambda x, w: _dequantised(x) @ _dequantised(w).T,
         pallas.pallas_call(_kernel, shaped(6, 8, dtype="float32"), interpret=True),
         lambda x, w: jnp.sin(x) + jax.jit(jnp.cos)(x),
     ],
-    ids=["int32", "bool", "algorithm", "fp8", "pallas", "no product"],
+    ids=["int32", "bool", "algorithm", "pallas", "no product"],
 )
 def test_what_it_cannot_improve_is_left_as_it_was(f):
     assert str(jax.make_jaxpr(lt.accelerate(f))(X, W)) == str(jax.make_jaxpr(f)(X, W))

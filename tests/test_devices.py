@@ -3,6 +3,7 @@
 import json
 import sys
 import types
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -157,7 +158,10 @@ def test_no_first_call_waits_for_another_stream(graphs):
 
 
 def test_rows_of_2_gib_never_go_to_xla_or_to_gemv():
-    with as_on_cuda("auto"):
+    with (
+        lowering_for(),
+        mock.patch.object(jax_internals, "lowering_platforms", return_value=("cuda",)),
+    ):
         for rows in (8, 1):
             (entry,) = lt.explain(lambda a, m=rows: lt.matmul(a[:m], a.T), shaped(8, 2**30 + 64))
             assert entry.implementation == "ffi"

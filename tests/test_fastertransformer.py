@@ -83,7 +83,7 @@ def test_a_row_cut_before_its_time_s_point_is_never_misread(line, read):
         ("1 96 128 64 1 21 0 24 2 0 1 512 12 0.25", "older release"),
         (LINES[0].replace("96", "9,6"), "'9,6' is not an integer"),
         (LINES[0].replace("96", "0"), "must be positive"),
-        (LINES[0].replace("96", "9" * 30), "limit"),
+        (LINES[0].replace("96", "9" * 18), "no GPU has room"),
         (LINES[0].replace("0.250000", "nan"), "'nan' is not a time"),
         (HEADER + LINES[0], "numbers follow"),
     ],
@@ -98,7 +98,7 @@ def test_an_unknown_type_skips_its_row(read):
         assert read(LINES[0].replace("1 ###", "7 ###") + "\n" + LINES[1]) == read(LINES[1])
 
 
-sizes, numbers = st.integers(1, 2**31), st.integers(-1, 2**31)
+sizes, numbers = st.integers(1, 2**16), st.integers(-1, 2**31)
 rows = st.builds(
     Row,
     *[sizes] * 4,

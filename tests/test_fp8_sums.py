@@ -135,3 +135,20 @@ def test_scales_that_cancel_do_not_overflow(way, dtype, scales):
     x, w = (lt.Quantized(jnp.full((64, 64), 96, dtype), scale) for scale in scales)
     with running(way):
         assert_close(lt.matmul(x, w), np.full((64, 64), 64 * 96**2))
+
+
+@pytest.mark.parametrize("around", [lt.accelerate, lambda f: lt.accelerate(jax.jit(f))])
+@pytest.mark.parametrize(
+    ("widen", "is_narrow"),
+    [
+        (lambda x: x.astype("bfloat16"), True),
+        (lambda x: (x.astype("float32") * x[0, 0].astype("float32")).T, True),
+        (lambda x: x.astype("bfloat16") * x[0].astype("bfloat16"), False),
+    ],
+)
+def test_xla_is_denied_fast_sums_of_widened_operands(around, widen, is_narrow):
+    def f(x):
+        return around(jnp.matmul)(widen(x), widen(x))
+
+    text = lower_for_cuda(f, shaped(64, 64, dtype=E4M3), implementation="auto").text
+    assert ("precision = [HIGH, HIGH]" in text) == is_narrow

@@ -11,7 +11,6 @@ import jax
 import pytest
 
 import jax_ltblas as lt
-from jax_ltblas._choice import lookup
 from jax_ltblas._core import jax_internals
 from jax_ltblas._ops.matmul import task
 from jax_ltblas._runtime import extension, target
@@ -149,7 +148,7 @@ def test_another_copy_on_the_library_path(tmp_path, monkeypatch):
 @pytest.mark.parametrize("order", ["before", "after"])
 def test_beside_pytorch(order):
     # Not marked as a GPU test, because --require-gpu does not ask for PyTorch.
-    if lookup.local_gpu() is None or not importlib.util.find_spec("torch"):
+    if target.local_gpu() is None or not importlib.util.find_spec("torch"):
         pytest.skip("needs a GPU and PyTorch")
     torch = "import torch; t = torch.ones(64, 64, device='cuda'); assert (t @ t == 64).all()\n"
     again = "assert (lt.matmul(ones[:7], ones, implementation='ffi') == 128).all()"

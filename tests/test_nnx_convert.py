@@ -107,9 +107,10 @@ def test_layers_that_may_compute_something_else_are_skipped():
         "batched": nnx.LinearGeneral(8, 8, batch_axis={0: 2}, rngs=rngs),
         "complex": nnx.Linear(8, 8, param_dtype=jnp.complex64, rngs=rngs),
         "frozen": converted(nnx.Linear(8, 8, rngs=rngs), quantize=E4M3),
+        "plain": nnx.Linear(8, 8, rngs=rngs),
     }
     report = lt.nnx.convert(layers, quantize=jnp.int8)
-    assert {entry.path: (entry.action, entry.reason) for entry in report} == {
+    assert {e.path: (e.action, e.reason) for e in report if e.action != "quantized"} == {
         "lora": ("skipped", "it is a subclass, which may compute something else"),
         "lora.lora": ("skipped", "this package has no such layer"),
         "own": ("skipped", "it has a dot_general of its own"),
@@ -141,14 +142,14 @@ def scaled_as_it_is_promoted(layer):
 )
 def test_a_kernel_that_others_need_stays_dense(wrap, why):
     flaxs, ours = (wrap(nnx.Linear(64, 64, rngs=nnx.Rngs(0))) for _ in range(2))
-    assert why in str(lt.nnx.convert(ours, quantize=jnp.int8))
+    assert why in str(lt.nnx.convert([ours, nnx.Linear(4, 4, rngs=nnx.Rngs(0))], quantize=jnp.int8))
     assert_close(ours[0](X), flaxs[0](X))
 
 
 def test_layers_stacked_along_another_axis_stay_dense():
     make = nnx.vmap(lambda key: nnx.Linear(8, 8, rngs=nnx.Rngs(key)), out_axes=1)
-    (entry,) = lt.nnx.convert(make(jax.random.split(jax.random.key(0), 3)), quantize=jnp.int8)
-    assert "stack layers along axis 0" in entry.reason
+    with pytest.raises(ValueError, match="stack layers along axis 0"):
+        lt.nnx.convert(make(jax.random.split(jax.random.key(0), 3)), quantize=jnp.int8)
 
 
 def test_an_attribute_of_the_user_s_is_not_overwritten():

@@ -288,7 +288,7 @@ def test_outlying_features_cost_the_others_no_accuracy(recipe, size):
     x[:, :3] *= size
     with cpu():
         dw = jax.jit(step(lt.quantized_dot_general(recipe)))(x, w, dy)[2]
-    exact, unweighted = wide(x).T @ wide(dy), reference_step(recipe, x, w, dy)[2]
+    exact, unweighted = wide(x).T @ wide(dy), reference_step(recipe, x, w, dy, False)[2]
     for rows in (slice(3), slice(3, None)):
         errors = [relative_error(each[rows], exact[rows]) for each in (dw, unweighted)]
         assert errors[0] < 1.1 * errors[1]

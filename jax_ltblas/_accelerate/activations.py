@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jax_ltblas._accelerate.graph import Graph
 from jax_ltblas._core.dtypes import is_real_float
+from jax_ltblas._core.graph import Graph
 from jax_ltblas._ops.matmul.product import Activation
 
 _FUNCTIONS: dict[Activation, Any] = {"relu": jax.nn.relu, "gelu": jax.nn.gelu}

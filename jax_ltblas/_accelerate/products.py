@@ -5,15 +5,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_ltblas._accelerate.activations import find_activation
-from jax_ltblas._accelerate.graph import Graph, without_dead
 from jax_ltblas._core import jax_internals
 from jax_ltblas._core.dtypes import allowing
 from jax_ltblas._core.errors import UnsupportedError
+from jax_ltblas._core.graph import Graph, without_dead
 from jax_ltblas._core.options import Options
 from jax_ltblas._ops.matmul.arithmetic import arithmetic_of
 from jax_ltblas._ops.matmul.labelling import Request, label_dot_general
@@ -21,8 +20,6 @@ from jax_ltblas._ops.matmul.primitive import bind_product
 from jax_ltblas._ops.matmul.problem import Problem
 from jax_ltblas._ops.matmul.product import Activation, Terms
 from jax_ltblas._primitive.equations import equations_of
-
-_DEQUANTISING = (lax.convert_element_type_p, lax.mul_p, lax.div_p, lax.transpose_p, lax.reshape_p)
 
 
 class _Bias(NamedTuple):
@@ -58,7 +55,7 @@ def with_products_routed(
     graph = Graph(live, results)
     replacements: dict[JaxprEqn, Sequence[JaxprEqn]] = {}
     for dot in live:
-        if dot.primitive is lax.dot_general_p and not _belongs_to_xla(graph, dot):
+        if dot.primitive is lax.dot_general_p and not _belongs_to_xla(dot):
             with dot.ctx.manager, allowing(dot.outvars[0].aval):
                 chain = _follow(graph, dot, replacements)
                 if routed := _route(chain, options):
@@ -69,21 +66,10 @@ def with_products_routed(
     return [each for equation in live for each in replacements.get(equation, [equation])]
 
 
-def _belongs_to_xla(graph: Graph, dot: JaxprEqn) -> bool:
-    def is_dequantised_fp8(atom: Any, depth: int = 4) -> bool:
-        """XLA turns such a product into one on the 8-bit values."""
-        if atom.aval.dtype.itemsize == 1 and jnp.issubdtype(atom.aval.dtype, jnp.floating):
-            return True
-        maker = graph.maker(atom)
-        if not depth or maker is None or maker.primitive not in _DEQUANTISING:
-            return False
-        return any(is_dequantised_fp8(operand, depth - 1) for operand in maker.invars)
-
+def _belongs_to_xla(dot: JaxprEqn) -> bool:
     avals = [atom.aval for atom in (*dot.invars, *dot.outvars)]
-    return (
-        jax_internals.is_offloaded(dot)
-        or any(map(jax_internals.has_reduction_annotation, avals))
-        or all(map(is_dequantised_fp8, dot.invars))
+    return jax_internals.is_offloaded(dot) or any(
+        map(jax_internals.has_reduction_annotation, avals)
     )
 
 

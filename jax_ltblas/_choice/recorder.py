@@ -35,7 +35,8 @@ class Use(NamedTuple):
 
     problem: str
     task: Task
-    gpu: Any
+    # None if the program is for a card that this process lacks.
+    gpu: Any | None
     # Whether it has 64-bit arrays, which exist only under `jax.enable_x64`.
     uses_x64: bool
     # The number by which its neighbours are found.

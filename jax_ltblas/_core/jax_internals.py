@@ -32,6 +32,7 @@ _RULE_TABLES = {
     "checkpoint": "jax.interpreters.partial_eval:partial_eval_jaxpr_custom_rules",
     "dce": "jax.interpreters.partial_eval:dce_rules",
 }
+_LOWERS_A_PROGRAM = "lower_sharding_computation"
 _APPLY_PRIMITIVE = "jax.interpreters.xla:apply_primitive"
 _NEEDED_BY_PRIMITIVES = (
     *(_RULE_TABLES[kind] for kind in ("jvp", "transpose", "vmap", "checkpoint")),
@@ -230,16 +231,33 @@ def knows_its_devices(lowered: Any) -> bool:
     return getattr(getattr(lowered, "_lowering", None), "_device_list", ()) is not None
 
 
+def _locals_of_callers(name: str) -> Iterator[dict[str, Any]]:
+    """Of each call of that function that is lowering this program, from the innermost."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == name:
+            yield frame.f_locals
+        if frame.f_code.co_name == _LOWERS_A_PROGRAM:
+            return
+        frame = frame.f_back
+
+
+def equations_being_lowered() -> list[tuple[Any, Any]]:
+    """Each with its jaxpr, from a rule's own to the outermost. Empty if JAX hides them.
+
+    A rule is given only its operands, and those of an inner function say nothing of their makers.
+    """
+    found = [(each.get("eqn"), each.get("jaxpr")) for each in _locals_of_callers("jaxpr_subcomp")]
+    return found if all(part is not None for pair in found for part in pair) else []
+
+
 def devices_of_program() -> Sequence[Any] | None:
     """Those of the program that is being lowered. None if it has none yet, or if JAX hides them.
 
     JAX tells a rule its devices only if the primitive always needs them, which would stop it from
     lowering for an AbstractMesh.
     """
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "lower_sharding_computation":
-        frame = frame.f_back
-    devices = frame and frame.f_locals.get("device_list")
+    devices = next(_locals_of_callers(_LOWERS_A_PROGRAM), {}).get("device_list")
     return tuple(devices) if devices else None
 
 

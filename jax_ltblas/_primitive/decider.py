@@ -35,9 +35,8 @@ class Decider:
             return choose(task, self.options, self.target)
         wide = any(needs_x64(aval.dtype) for aval in arrays.values())
         sizes = {i: count_bytes([aval]) for i, aval in arrays.items()}
-        if (gpu := self.target.gpu) is None:
-            raise UnsupportedError("only a GPU of this process can be tuned for")
-        self.recording.uses.append(Use(str(site.problem), task, gpu, wide, self.mark, sizes))
+        use = Use(str(site.problem), task, self.target.gpu, wide, self.mark, sizes)
+        self.recording.uses.append(use)
         return None
 
     def settle(

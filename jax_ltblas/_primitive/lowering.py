@@ -15,6 +15,7 @@ from jax_ltblas._core.dtypes import allowing
 from jax_ltblas._core.errors import TuningMissError, UnsupportedError
 from jax_ltblas._primitive import neighbours
 from jax_ltblas._primitive.decider import Decider
+from jax_ltblas._primitive.flow import step_being_lowered
 from jax_ltblas._primitive.operation import Operation, Origin, Site
 from jax_ltblas._primitive.partitioning import Partitioner
 from jax_ltblas._primitive.values import (
@@ -23,6 +24,7 @@ from jax_ltblas._primitive.values import (
     is_donated,
     look_through_transposes,
 )
+from jax_ltblas._primitive.widened_fp8 import is_widened_fp8
 from jax_ltblas._runtime import target
 from jax_ltblas._runtime.extension import require_handlers
 
@@ -34,8 +36,14 @@ def lower(
     operation: Operation, ctx: RuleContext, *values: ir.Value, options: Any, **params: Any
 ) -> Sequence[ir.Value]:
     stored = [look_through_transposes(value) for value in values]
-    origins = [Origin(order, belongs_to_caller(x), is_donated(x)) for x, order in stored]
-    if operation.restated and (other := operation.restated(ctx.avals_in, options, **params)):
+    step = step_being_lowered(ctx.primitive)
+    widened = map(is_widened_fp8, step.operands) if step else [False] * len(values)
+    origins = [
+        Origin(order, belongs_to_caller(x), is_donated(x), is_widened)
+        for (x, order), is_widened in zip(stored, widened, strict=True)
+    ]
+    restated = operation.restated
+    if restated and (other := restated(ctx.avals_in, origins, options, **params)):
         return mlir.lower_fun(other)(ctx, *values)
     is_free_to_choose = options.implementation != "ffi"
     if operation.with_peers and is_free_to_choose and jax_partitioner.has_several_devices(ctx):
@@ -59,8 +67,8 @@ def lower(
                 return _choose_for_any_size(site, options.on_miss, decider.target.gpu)
             return decider.choose(site, dict(enumerate([*ctx.avals_in, *ctx.avals_out])))
         bind = functools.partial(ctx.primitive.bind, options=options)
-        if operation.for_mesh and (restated := operation.for_mesh(bind, ctx.avals_in, **params)):
-            lower_whole = functools.partial(mlir.lower_fun(restated), ctx)
+        if operation.for_mesh and (split := operation.for_mesh(bind, ctx.avals_in, **params)):
+            lower_whole = functools.partial(mlir.lower_fun(split), ctx)
             return None
         partitioner = Partitioner(operation, ctx, origins, params, decider)
         if reason := partitioner.reason_for_xla(site):

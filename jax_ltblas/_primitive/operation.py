@@ -18,6 +18,8 @@ class Origin(NamedTuple):
     belongs_to_caller: bool
     # Whether it is an argument of the program that was.
     is_donated: bool = False
+    # Whether it is an FP8 array, perhaps converted and scaled.
+    is_widened_fp8: bool = False
 
 
 class Site(NamedTuple):
@@ -93,8 +95,8 @@ class Operation(NamedTuple):
     # For an operation that only a handler can run, so that `plain` gives no more than types: what
     # a user can do where the handler cannot serve.
     remedy: str | None = None
-    # From the operands' abstract values and the options to other operations that replace this use,
-    # or None. Only when lowering are the sizes final, as `vmap` changes them.
+    # From the operands' abstract values and origins, and the options, to other operations that
+    # replace this use, or None. Only when lowering are the sizes final, as `vmap` changes them.
     restated: Callable[..., Computation | None] | None = None
     # Gives the parameters for a program of several devices, where a collective may hold a part of
     # the GPU while the handler runs.

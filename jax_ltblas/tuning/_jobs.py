@@ -6,8 +6,10 @@ from typing import Any
 
 from jax_ltblas._choice.costs import pass_microseconds
 from jax_ltblas._choice.recorder import Decision, Recording, record
-from jax_ltblas._choice.task import Candidate, Task
+from jax_ltblas._choice.task import Candidate, Task, key_of
+from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._primitive.neighbours import fusible_arrays
+from jax_ltblas._table.entry import Key
 
 
 @dataclasses.dataclass(eq=False)
@@ -16,10 +18,17 @@ class Job:
 
     problem: str
     task: Task
-    gpu: Any
+    gpu: Any | None
     uses_x64: bool
     # For each use, the bytes of the arrays whose neighbour XLA could fuse, by index.
     fusible: list[Mapping[int, int]] = dataclasses.field(default_factory=list)
+
+    @property
+    def key(self) -> Key:
+        """Raises UnsupportedError."""
+        if self.gpu is None:
+            raise UnsupportedError("only a GPU of this process can be tuned for")
+        return key_of(self.task, self.gpu)
 
     def lost_fusion_microseconds(self, candidate: Candidate) -> float:
         """An estimate, for the average use, of the passes that the candidate would add."""

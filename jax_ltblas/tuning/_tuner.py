@@ -16,7 +16,6 @@ import jax
 from jax_ltblas._choice.budget import Budget
 from jax_ltblas._choice.contest import LAUNCH_ERRORS, Results, run_contest
 from jax_ltblas._choice.data import count_bytes, shapes_of
-from jax_ltblas._choice.task import key_of
 from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._core.files import PathLike, as_path
 from jax_ltblas._runtime.gpu import has_room
@@ -87,7 +86,7 @@ class Tuner:
     def has_tuned(self, job: Job) -> bool:
         """Whether the table has a verdict from this card and library."""
         try:
-            entry = self._user_table()._get(key_of(job.task, job.gpu))
+            entry = self._user_table()._get(job.key)
         except UnsupportedError:
             return False
         return entry is not None and entry.origin == "tune" and entry.is_compared_with_xla
@@ -121,7 +120,7 @@ class Tuner:
         # A fresh thread is outside the caller's contexts, and leaves this one free for Ctrl-C.
         with _one_at_a_time, concurrent.futures.ThreadPoolExecutor(1) as thread:
             try:
-                seeds = self._seeds(key := key_of(job.task, gpu))
+                seeds = self._seeds(key := job.key)
                 budget = Budget(self._seconds)
                 future = thread.submit(_compete, job, gpu, budget, seeds, only)
                 try:

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ltblas as lt
+from jax_ltblas._core.options import resolve_options
+from jax_ltblas._ops.training.token_sizes import token_sizes
 
 from support.numbers import wide
 
@@ -86,7 +88,7 @@ def step(dot, numbers=MATRICES):
     return run
 
 
-def reference_step(recipe, x, w, dy):
+def reference_step(recipe, x, w, dy, evens_out_tokens=True):
     """On matrices. The blocks are of each product's left operand, and of its right."""
     dtype, dy_dtype, left, right = {
         "fp8_tensor": (E4M3, E5M2, TENSOR, TENSOR),
@@ -94,8 +96,12 @@ def reference_step(recipe, x, w, dy):
         "fp8_block": (E4M3, E4M3, ALONG_ROW, SQUARE),
         "int8_row": (INT8, INT8, ROW, COLUMN),
     }[recipe]
+    sizes = np.ones((*x.shape[:-1], 1), "float32")
+    if evens_out_tokens and left != TENSOR:
+        sizes[..., 0] = token_sizes(jnp.asarray(x), (x.ndim - 1,), 1, resolve_options("xla"))
+    even_x, even_dy = wide(x) / np.where(sizes, sizes, 1), wide(dy) * sizes
     return (
         rounded(x, dtype, left) @ rounded(w, dtype, right),
         rounded(dy, dy_dtype, left) @ rounded(w.mT, dtype, right),
-        (rounded(dy.mT, dy_dtype, left) @ rounded(x, dtype, right)).mT,
+        (rounded(even_dy.mT, dy_dtype, left) @ rounded(even_x, dtype, right)).mT,
     )

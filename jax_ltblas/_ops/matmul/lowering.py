@@ -24,7 +24,14 @@ def locate(avals: Sequence[Any], origins: Sequence[Origin], *, product: Product)
         return ProductTask(problem, addend_must_survive) if problem.flops else None
 
     for_any_size = functools.partial(candidate_for_any_size, problem, addend_must_survive)
-    return Site(problem, make_task, (0, 1), for_any_size)
+    is_narrow = multiplies_widened_fp8(avals, origins)
+    hopeless = "XLA multiplies the FP8 arrays that both operands were made from"
+    return Site(problem, make_task, (0, 1), for_any_size, hopeless if is_narrow else None)
+
+
+def multiplies_widened_fp8(avals: Sequence[Any], origins: Sequence[Origin]) -> bool:
+    is_wide = any(aval.dtype.itemsize > 1 for aval in avals[:2])
+    return is_wide and all(origin.is_widened_fp8 for origin in origins[:2])
 
 
 def sharding_rule(avals: Sequence[Any], *, product: Product) -> ShardingRule:

@@ -42,6 +42,8 @@ def by_dense_weight(
     """`w` has the values alone, in any type, and `extras` are as `Layer.finish` takes them."""
     (column_scale, token_scale, *bias), stack = extras, (1,) * layer.stack_rank
     product = layer.dense_product(x.ndim, layer.dtype)
+    # cuBLASLt lacks some products that cuSPARSELt has, such as that of two e5m2 operands.
+    options = options._replace(implementation="auto")
     lhs = Blocked(x, token_scale, (1,) * token_scale.ndim + (None,) * (x.ndim - token_scale.ndim))
     if column_scale.shape[-1] == 1:
         rhs = Blocked(w.astype(x.dtype), column_scale[..., 0], (*stack, None, None))

@@ -34,7 +34,9 @@ def _types(x: jax.Array, *_: jax.Array, layer: Layer) -> list[jax.Array]:
     return [jnp.broadcast_to(unknown, (*x.shape[:-1], layer.storage.columns))]
 
 
-def _with_long_sums(avals: Sequence[Any], options: Options, *, layer: Layer) -> Computation | None:
+def _with_long_sums(
+    avals: Sequence[Any], _: Any, options: Options, *, layer: Layer
+) -> Computation | None:
     """Restates an FP8 product whose sums are too long for the library's accumulator."""
     storage = layer.storage
     if layer.allows_fast_sums or storage.dtype not in FP8 or storage.depth <= long_sums.PIECE:
