@@ -170,7 +170,7 @@ def test_rows_of_spgemm_config_are_honoured_where_valid(tmp_path, capsys):
 
 @pytest.mark.gpu
 def test_without_cusparselt_the_results_are_the_same(monkeypatch):
-    def unavailable():
+    def unavailable(_):
         raise lt.UnsupportedError("cuSPARSELt is unavailable")
 
     x, w = tokens((8, 32)), weight((32, 16))
