@@ -72,6 +72,16 @@ def test_llama_in_8_bits_stays_near_bf16(index):
     assert 0.01 < cell.distance < row.kind.tolerance
 
 
+@pytest.mark.parametrize("form", [{}, {"in_fp8": True}, {"trains": True}], ids=str)
+def test_scanned_layers_agree_with_flax_s(form):
+    scanned = model("scanned_rows")
+    row = scanned.scanned_row(scanned.of_width(128, 4), 3, **form)
+    assert (
+        measure(dataclasses.replace(row, rounds=1), None).cells["default"].distance
+        < row.kind.tolerance
+    )
+
+
 @pytest.mark.parametrize("after_norm", [False, True])
 def test_activations_quantise_as_in_plain_jnp(after_norm):
     row = dataclasses.replace(activation_row(256, 512, after_norm), rounds=1)

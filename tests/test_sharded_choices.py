@@ -100,7 +100,8 @@ def test_tuning_sees_each_devices_share_and_its_neighbours():
     with as_on_cuda("auto"):
         jobs, _ = find_jobs(lambda x, w: lt.matmul(lt.matmul(x, w) + 1, w.T), (x, w))
     assert [job.problem[:8] for job in jobs] == ["32×32×32"] * 2
-    assert [job.fusible for job in jobs] == [[{2: 32 * 32 * 2}], [{}]]
+    (first,), (second,) = (job.surroundings for job in jobs)
+    assert (list(first.neighbours), first.array_bytes[2], second.neighbours) == ([2], 2048, {})
 
 
 def doubled(size, text="xy"):

@@ -16,6 +16,7 @@ import pytest
 import jax_ltblas as lt
 from jax_ltblas._choice.accuracy import distance
 from jax_ltblas._choice.contest import Result, Results
+from jax_ltblas._choice.surroundings import Neighbour, Surroundings
 from jax_ltblas._choice.task import PLAIN, Candidate, XlaRole
 from jax_ltblas.tuning import Table
 from jax_ltblas.tuning._jobs import Job, find_jobs
@@ -28,7 +29,8 @@ from support.ways import cpu
 
 
 def job_beside(fusible):
-    return Job("", types.SimpleNamespace(xla_role=XlaRole.AUTOTUNED), None, False, [fusible])
+    surroundings = Surroundings(dict.fromkeys(fusible, Neighbour()), fusible)
+    return Job("", types.SimpleNamespace(xla_role=XlaRole.AUTOTUNED), None, False, [surroundings])
 
 
 def vectors(*sizes):
@@ -72,7 +74,8 @@ def test_problems_are_found_in_gradients_loops_and_nested_jits():
 )
 def test_neighbours_that_xla_could_fuse_are_seen(f, fusible):
     (job,) = jobs_of(f, shaped(8, 16), shaped(3, 16, 16))
-    assert job.fusible == [fusible]
+    ((neighbours, array_bytes),) = job.surroundings
+    assert {index: array_bytes[index] for index in neighbours} == fusible
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def _scale_alone(values: jax.Array, scale: jax.Array, *, learns_scale: bool) -> 
 
 def _jvp(primals: Sequence[jax.Array], dots: Sequence[Any], *, learns_scale: bool) -> Jvp:
     if dots[0] is None and learns_scale:
-        return [guarded_scale(*primals, learns_scale)], dots[1:]
+        return [guarded_scale(primals[0], primals[1], learns_scale)], dots[1:]
     if dots[0] is None:
         raise TypeError(
             "a Quantized is frozen, and training would wreck its scales. "

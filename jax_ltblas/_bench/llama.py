@@ -34,11 +34,16 @@ class Size(NamedTuple):
     def head_size(self) -> int:
         return self.width // self.heads
 
+    @property
+    def weights(self) -> int:
+        return self.width * (
+            3 * self.hidden + 2 * (self.width + self.shared_heads * self.head_size)
+        )
+
     def forward_flops(self, density: float) -> int:
         """At FP8's rate. Causal attention does half of two products, at half that rate."""
-        columns = 3 * self.hidden + 2 * self.width + 2 * self.shared_heads * self.head_size
         tokens = self.sequences * self.length
-        return round(2 * tokens * self.width * (density * columns + 2 * self.length))
+        return round(2 * tokens * (density * self.weights + 2 * self.width * self.length))
 
 
 def _rotated(x: jax.Array) -> jax.Array:

@@ -27,7 +27,8 @@ HEADLINE_NAMES = (
     "GPT-2 step, vocabulary 50257",
     "ResNet-50 step, batch 128",
     "Llama-3-8B layer, 1x8192 tokens and gradient, fp8_row against bf16",
-    "Llama-3-8B layer, 1x8192 tokens, sparse fp8 against bf16",
+    "Llama-3-8B layer, 1x8192 tokens, sparse fp8 fast sums against bf16",
+    "scan of 8 layers of width 4096, 16 tokens",
 )
 
 
@@ -47,11 +48,12 @@ def standard_rows() -> list[Row]:
 
 def _flax_rows() -> list[Row]:
     try:
-        from jax_ltblas._bench import llama, resnet
+        from jax_ltblas._bench import llama, resnet, scanned_rows
     except ImportError as error:
-        message = f'The ResNet and Llama rows are left out. They need the "flax" extra: {error}'
+        message = f'The rows of Flax models are left out. They need the "flax" extra: {error}'
         warnings.warn(message, stacklevel=2)
         return []
     # Attention gains nothing, and its share of the time grows with the length.
     sizes = llama.Size(), llama.Size(sequences=4, length=2048)
-    return [resnet.resnet_row(resnet.Size()), *(row for s in sizes for row in llama.llama_rows(s))]
+    layers = [row for size in sizes for row in llama.llama_rows(size)]
+    return [resnet.resnet_row(resnet.Size()), *layers, *scanned_rows.scanned_rows()]

@@ -1,14 +1,17 @@
 """Measures one problem's candidates whole: compiles them, checks their results and times them."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jax_ltblas._choice import data
 from jax_ltblas._choice.accuracy import distance
 from jax_ltblas._choice.budget import Budget
+from jax_ltblas._choice.data import OperandSet
 from jax_ltblas._choice.task import PLAIN, Candidate, Computation, Contest
 from jax_ltblas._choice.timing import PAUSE_SECONDS, WALL_CLOCK_FLOOR_SECONDS, Contender, Race
 from jax_ltblas._table.entry import rounded
@@ -26,6 +29,7 @@ _CALL_OVERHEAD_SECONDS, _SESSION_SECONDS = 150e-6, 0.04
 _SHARE_OF_WHAT_IS_LEFT = 0.75
 # Drawing a set costs the host about as much as a call.
 _MAX_SETS = 256
+_MAX_TURNS = 4
 
 
 class Result(NamedTuple):
@@ -42,13 +46,18 @@ class Results(NamedTuple):
     are_comparable: bool
 
 
-def run_contest(contest: Contest, candidates: Sequence[Candidate], budget: Budget) -> Results:
-    """Raises if the plain definition cannot run, since nothing can be checked then."""
+def run_contest(
+    contest: Contest, candidates: Sequence[Candidate], budget: Budget, stacked: Sequence[int] = ()
+) -> Results:
+    """Raises if the plain definition cannot run, since nothing can be checked then.
+
+    With `stacked` operands, the times are those of a turn of a loop that takes them from stacks.
+    """
 
     # One at a time: XLA times kernels as it compiles, and other compilations would disturb that.
-    def compiled(run: Computation) -> Any:
+    def compiled(run: Computation, operands: Sequence[Any] = contest.operands) -> Any:
         with budget.compiling():
-            return jax.jit(run).lower(*data.shapes_of(contest.operands)).compile()
+            return jax.jit(run).lower(*data.shapes_of(operands)).compile()
 
     plain = compiled(contest.plain)
     checker = _Checker(contest, plain, budget)
@@ -69,12 +78,39 @@ def run_contest(contest: Contest, candidates: Sequence[Candidate], budget: Budge
     supply = checker.supply
     del checker  # Its hard cases take memory.
     sets = list(itertools.islice(supply, min(data.rotation_length(contest.operands), _MAX_SETS)))
-    jax.block_until_ready(plain(*sets[-1]))
+    turns = min(len(sets), _MAX_TURNS) if stacked else 1
+    if stacked:
+        with budget.compiling():
+            sets = _in_stacks(sets, stacked, turns)
+        for index in programs:
+            run = results[index].candidate.run or contest.plain
+            programs[index] = compiled(functools.partial(_in_loop, run, stacked), sets[0])
+    jax.block_until_ready(programs[0](*sets[-1]))
     contenders = {index: Contender.of(program, sets) for index, program in programs.items()}
     seconds, are_comparable = _time(Race(contenders, len(sets)), budget)
     for index, time in seconds.items():
-        results[index] = results[index]._replace(microseconds=rounded(time * 1e6))
+        results[index] = results[index]._replace(microseconds=rounded(time / turns * 1e6))
     return Results(results, are_comparable)
+
+
+def _in_stacks(sets: Sequence[OperandSet], stacked: Sequence[int], turns: int) -> list[OperandSet]:
+    groups = (
+        zip(*sets[i : i + turns], strict=True) for i in range(0, len(sets) - turns + 1, turns)
+    )
+    return [
+        tuple(jnp.stack(each) if index in stacked else each[0] for index, each in enumerate(group))
+        for group in groups
+    ]
+
+
+def _in_loop(run: Computation, stacked: Sequence[int], *operands: jax.Array) -> list[jax.Array]:
+    """Gives the last turn's results."""
+
+    def turn(number: Any, _: Any) -> list[jax.Array]:
+        return list(run(*(x[number] if i in stacked else x for i, x in enumerate(operands))))
+
+    blank = [jax.lax.empty(each.shape, each.dtype) for each in jax.eval_shape(turn, 0, None)]
+    return jax.lax.fori_loop(0, len(operands[stacked[0]]), turn, blank)
 
 
 class _Checker:

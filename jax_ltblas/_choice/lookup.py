@@ -2,11 +2,21 @@
 
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from jax_ltblas._choice.cards import why_no_rule_holds
-from jax_ltblas._choice.task import PLAIN, Candidate, StaleError, Task, XlaRole, key_of
+from jax_ltblas._choice.surroundings import Surroundings
+from jax_ltblas._choice.task import (
+    PLAIN,
+    Candidate,
+    Estimate,
+    Rule,
+    StaleError,
+    Task,
+    XlaRole,
+    key_of,
+)
 from jax_ltblas._core.errors import TuningMissError, UnsupportedError
 from jax_ltblas._core.listing import printable
 from jax_ltblas._core.options import Options
@@ -26,18 +36,24 @@ class Choice(NamedTuple):
     candidate: Candidate = PLAIN
 
 
-def choose(task: Task, options: Options, target: Target) -> Choice:
+def choose(task: Task, options: Options, target: Target, surroundings: Surroundings) -> Choice:
     """Raises UnsupportedError where the handler cannot serve, and TuningMissError if asked to."""
-    lookup = _Lookup(task, options, target)
+    lookup = _Lookup(task, options, target, surroundings)
     choice = lookup.choose()
     return choice._replace(reason="; ".join([choice.reason, *lookup.ignored]))
 
 
-def foresee(make_task: Callable[[], Task | None], options: Options, target: Target) -> Outlook:
+def foresee(
+    make_task: Callable[[], Task | None],
+    options: Options,
+    target: Target,
+    surroundings: Surroundings,
+) -> Outlook:
     """Whether `choose` would take the plain definition, or meet a miss. It searches nothing."""
     try:
         task = make_task()
-        is_plain = task is None or _Preview(task, options, target).choose().candidate is PLAIN
+        preview = _Preview(task, options, target, surroundings) if task else None
+        is_plain = preview is None or preview.choose().candidate is PLAIN
     except UnsupportedError:
         is_plain = options.implementation != "ffi"
     except TuningMissError:
@@ -57,11 +73,6 @@ def _demand_for_handler(task: Task, options: Options) -> str | None:
     return None
 
 
-def _chosen(candidate: Candidate, *reasons: str | None) -> Choice:
-    described = candidate.description if candidate.run else None
-    return Choice("; ".join(filter(None, (*reasons, described))), candidate)
-
-
 def _recency(entry: Entry) -> list[tuple[int, str]]:
     return [(len(digits), digits) for digits in re.findall(r"\d+", entry.key.library)]
 
@@ -73,10 +84,14 @@ class _Stored(NamedTuple):
 
 class _Lookup:
     """A verdict on XLA comes from a tuned entry, else from what holds of an outdated one, else
-    from the rule. A first compile's entry gives only an algorithm."""
+    from the rule. A first compile's entry gives only an algorithm. Times that were taken in other
+    surroundings are weighed again in these."""
 
-    def __init__(self, task: Task, options: Options, target: Target) -> None:
+    def __init__(
+        self, task: Task, options: Options, target: Target, surroundings: Surroundings
+    ) -> None:
         self._task, self._options, (self._card, self._gpu) = task, options, target
+        self._surroundings = surroundings
         self._demand = _demand_for_handler(task, options)
         # Why tables and entries were passed over.
         self.ignored: list[str] = []
@@ -88,8 +103,8 @@ class _Lookup:
         key, sources = key_of(self._task, self._gpu), sources_for(self._options)
         self.ignored += [f"a table is ignored: {each.damage}" for each in sources if each.damage]
         searched = None
-        for source in sources:
-            if (entry := source.table._get(key)) and (choice := self._follow(entry, source)):
+        for entry, source in self._entries(key, sources):
+            if choice := self._follow(entry, source):
                 if entry.is_compared_with_xla:
                     return choice
                 searched = choice
@@ -98,7 +113,8 @@ class _Lookup:
         outdated = self._latest_verdict(key, sources)
         # A choice of XLA names no algorithm, so it holds for any version of the library.
         chose_xla = outdated and outdated.entry.ways[0].implementation == "xla"
-        if outdated and chose_xla and not self._demand and (choice := self._follow(*outdated)):
+        holds = chose_xla and not self._demand and not self._surroundings.stacked
+        if outdated and holds and (choice := self._follow(*outdated, is_current=False)):
             return choice._replace(reason=f"{choice.reason}, with {outdated.entry.key.library}")
         if not searched:
             self._note_other_libraries(key, sources)
@@ -118,20 +134,52 @@ class _Lookup:
             return Choice(reason)
         return self._by_rule(None, None, None)
 
-    def _follow(self, entry: Entry, source: Source) -> Choice | None:
+    def _entries(self, key: Key, sources: list[Source]) -> Iterator[_Stored]:
+        """Those that were measured in such a loop come first."""
+        in_loop = key._replace(problem=key.problem + self._surroundings.key_suffix)
+        for each in dict.fromkeys((in_loop, key)):
+            yield from (_Stored(entry, s) for s in sources if (entry := s.table._get(each)))
+
+    def _follow(self, entry: Entry, source: Source, is_current: bool = True) -> Choice | None:
         if entry in self._refused:
             return None
         way = entry.first("ffi") if self._demand else entry.ways[0]
         if way is None:
             raise UnsupportedError(f"{source.name} says that {entry.key.library} cannot run it")
+        verdict = None
         try:
+            if is_current and (verdict := self._weighed_again(entry, source)):
+                way = entry.first("ffi" if verdict.prefers_handler else "xla") or way
             candidate = self._task.restore(self._gpu, way.implementation, way.settings)
         except StaleError as error:
             self._refused.append(entry)
             self.ignored.append(f"the entry in {source.name} is ignored, as {error}")
             warnings.warn(printable(f"For {self._task.key}, {self.ignored[-1]}"), stacklevel=2)
             return None
-        return _chosen(candidate, self._demand, _describe(entry, source))
+        reason = verdict.reason if verdict and way is not entry.ways[0] else self._demand
+        return self._chosen(candidate, reason, _describe(entry, source))
+
+    def _weighed_again(self, entry: Entry, source: Source) -> Rule | None:
+        """None where the entry's own verdict stands."""
+        handler, xla = entry.first("ffi"), entry.first("xla")
+        was_tuned_here = entry.key.problem != self._task.key or not (
+            self._surroundings.has_slices or source.is_shipped
+        )
+        if self._demand or was_tuned_here or handler is None or xla is None:
+            return None
+        if entry.ways[0] is handler and handler.microseconds > xla.microseconds:
+            # XLA lost although it was faster, so its result may have been wrong.
+            return None
+        bare = self._task.restore(self._gpu, "ffi", handler.settings).bare_arrays
+        reason = "it has none of the neighbours that made XLA the faster"
+        return self._surroundings.weigh(
+            Estimate(xla.microseconds, handler.microseconds, bare, reason)
+        )
+
+    def _chosen(self, candidate: Candidate, *reasons: str | None) -> Choice:
+        candidate = self._surroundings.fitted(candidate)
+        described = candidate.description if candidate.run else None
+        return Choice("; ".join(filter(None, (*reasons, described))), candidate)
 
     @staticmethod
     def _latest_verdict(key: Key, sources: list[Source]) -> _Stored | None:
@@ -152,15 +200,19 @@ class _Lookup:
         earlier = outdated.first("ffi") if outdated else None
         like, reason = earlier.settings if earlier else None, None
         if not self._demand:
-            if outdated and outdated.ways[0] is earlier and (outdated.lead or 0) >= _LASTING_LEAD:
+            led = outdated and outdated.ways[0] is earlier and (outdated.lead or 0) >= _LASTING_LEAD
+            if outdated and led and not self._surroundings.has_slices:
                 reason = f"tuned with {outdated.key.library}, it led XLA by {outdated.lead:.2f}×"
             elif reason := why_no_rule_holds(self._card):
                 return Choice(reason)
             else:
                 like = searched.candidate.settings if searched else None
-                prefers_handler, reason = self._task.rule(self._gpu, like)
-                if not prefers_handler:
-                    return Choice(reason)
+                rule = self._task.rule(self._gpu, like)
+                if rule.estimate and (self._surroundings.has_slices or not rule.prefers_handler):
+                    rule = self._surroundings.weigh(rule.estimate)
+                if not rule.prefers_handler:
+                    return Choice(rule.reason)
+                reason = rule.reason
         return self._search(key, like, searched, reason)
 
     def _search(
@@ -174,7 +226,7 @@ class _Lookup:
             self._remember(
                 Entry(key, "search", (Way("ffi", found.microseconds, found.candidate.settings),))
             )
-        return _chosen(found.candidate, self._demand, reason)
+        return self._chosen(found.candidate, self._demand, reason)
 
     def _remember(self, entry: Entry) -> None:
         # A rival that we have not refused was written meanwhile, and others may be using it.

@@ -2,14 +2,14 @@
 
 import contextvars
 import dataclasses
-import itertools
 import sys
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import numpy as np
 
+from jax_ltblas._choice.surroundings import Surroundings
 from jax_ltblas._choice.task import Task
 from jax_ltblas._core import jax_internals
 
@@ -39,10 +39,7 @@ class Use(NamedTuple):
     gpu: Any | None
     # Whether it has 64-bit arrays, which exist only under `jax.enable_x64`.
     uses_x64: bool
-    # The number by which its neighbours are found.
-    mark: int
-    # On one device. Arrays are numbered through the operands and then the results.
-    array_bytes: Mapping[int, int]
+    surroundings: Surroundings
 
 
 @dataclasses.dataclass
@@ -51,7 +48,6 @@ class Recording:
     collects_uses: bool
     decisions: list[Decision] = dataclasses.field(default_factory=list)
     uses: list[Use] = dataclasses.field(default_factory=list)
-    marks: Iterator[int] = dataclasses.field(default_factory=itertools.count)
     # Sharded problems, whose shares only compiling will tell.
     unpartitioned: list[Hashable] = dataclasses.field(default_factory=list)
 

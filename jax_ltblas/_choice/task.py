@@ -45,9 +45,22 @@ class XlaRole(enum.Enum):
     YARDSTICK = enum.auto()
 
 
+class Estimate(NamedTuple):
+    """Rough microseconds for a problem that stands alone."""
+
+    xla: float
+    handler: float
+    # As the handler's candidate has them.
+    bare_arrays: frozenset[int]
+    # Why the handler is the faster, if it is.
+    reason: str
+
+
 class Rule(NamedTuple):
     prefers_handler: bool
     reason: str
+    # With it, the problem's neighbours can tip a verdict for XLA, and slices any verdict.
+    estimate: Estimate | None = None
 
 
 class Found(NamedTuple):

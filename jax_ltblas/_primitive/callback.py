@@ -46,14 +46,15 @@ def partition_share(
 
     split = choose_split(rule, whole.sizes, grid, arrays[:main_count], arrays[count], gather_limit)
     share = whole.of({f: math.prod(grid[a] for a in axes) for f, axes in split.before_sum.items()})
-    choice = decider.settle(
-        share.site.problem, lambda: decider.choose(share.site, share.arrays), share.preface
-    )
-    program = share.program(choice.candidate.run if choice else None, split)
     inner = [
         tiling_of(array.axes, split.before_sum if index < main_count else split.after_sum)
         for index, array in enumerate(arrays)
     ]
+    moved = [index for index, tiling in enumerate(inner) if tiling != tilings[index]]
+    choice = decider.settle(
+        share.site.problem, lambda: decider.choose(share.site, share.arrays, moved), share.preface
+    )
+    program = share.program(choice.candidate.run if choice else None, split)
     return _with_resharding(program, grid, avals, tilings, inner, count)
 
 

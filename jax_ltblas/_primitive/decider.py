@@ -1,11 +1,12 @@
 """Settles how one use of a primitive runs, and tells `explain` and `tune`."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 from jax_ltblas._choice.data import count_bytes
 from jax_ltblas._choice.lookup import Choice, choose
 from jax_ltblas._choice.recorder import Decision, Runner, Use, current_recording
+from jax_ltblas._choice.surroundings import Neighbour, Surroundings
 from jax_ltblas._core.dtypes import needs_x64
 from jax_ltblas._core.errors import TuningMissError, UnsupportedError
 from jax_ltblas._core.options import Options
@@ -23,20 +24,29 @@ class Decider:
         self.options, self._remedy, self.recording = options, remedy, current_recording()
         # Until the lowering rule has found that the program is for a GPU, nothing is known.
         self.target = Target(None, None)
-        # While tuning collects its problems, the number by which this use's neighbours are found.
-        collects = self.recording and self.recording.collects_uses
-        self.mark = next(self.recording.marks) if self.recording and collects else None
+        self.neighbours: Mapping[int, Neighbour] = {}
 
-    def choose(self, site: Site, arrays: Mapping[int, Any]) -> Choice | None:
-        """None if the use went to the tuner. `arrays` are abstract values, numbered as in `Use`."""
+    @property
+    def collects_uses(self) -> bool:
+        return self.recording is not None and self.recording.collects_uses
+
+    def surroundings(self, arrays: Mapping[int, Any], moved: Collection[int] = ()) -> Surroundings:
+        """`arrays` are abstract values. Those that are `moved` pass between devices first."""
+        neighbours = {i: x for i, x in self.neighbours.items() if i in arrays and i not in moved}
+        return Surroundings(neighbours, {i: count_bytes([aval]) for i, aval in arrays.items()})
+
+    def choose(
+        self, site: Site, arrays: Mapping[int, Any], moved: Collection[int] = ()
+    ) -> Choice | None:
+        """None if the use went to the tuner."""
         if (task := site.make_task()) is None:
             return Choice(IS_EMPTY)
-        if self.recording is None or self.mark is None:
-            return choose(task, self.options, self.target)
+        surroundings = self.surroundings(arrays, moved)
+        if self.recording is None or not self.collects_uses:
+            return choose(task, self.options, self.target, surroundings)
         wide = any(needs_x64(aval.dtype) for aval in arrays.values())
-        sizes = {i: count_bytes([aval]) for i, aval in arrays.items()}
-        use = Use(str(site.problem), task, self.target.gpu, wide, self.mark, sizes)
-        self.recording.uses.append(use)
+        problem = str(site.problem) + ", from a stack" * bool(surroundings.stacked)
+        self.recording.uses.append(Use(problem, task, self.target.gpu, wide, surroundings))
         return None
 
     def settle(

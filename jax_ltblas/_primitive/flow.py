@@ -106,9 +106,10 @@ class Value(NamedTuple):
     def maker(self) -> Step | None:
         scope, atom = self.source
         equation = scope.graph.maker(atom)
-        return equation and Step(scope, equation)
+        return Step(scope, equation) if equation else None
 
     def readers(self) -> Iterator[Step]:
+        """In its region."""
         scope, atom = self
         for equation in scope.graph.users(atom):
             step = Step(scope, equation)
@@ -121,10 +122,10 @@ class Value(NamedTuple):
             else:
                 yield step
         if scope.caller and _lines_up(scope.jaxpr.outvars, scope.caller.equation.outvars):
-            for var, result in zip(
+            for returned, result in zip(
                 scope.jaxpr.outvars[::-1], scope.caller.results[::-1], strict=False
             ):
-                if var is atom:
+                if returned is atom:
                     yield from result.readers()
 
 

@@ -13,9 +13,9 @@ from jax_ltblas._choice.task import Computation
 from jax_ltblas._core import jax_internals, jax_partitioner
 from jax_ltblas._core.dtypes import allowing
 from jax_ltblas._core.errors import TuningMissError, UnsupportedError
-from jax_ltblas._primitive import neighbours
 from jax_ltblas._primitive.decider import Decider
 from jax_ltblas._primitive.flow import step_being_lowered
+from jax_ltblas._primitive.neighbours import neighbours_of
 from jax_ltblas._primitive.operation import Operation, Origin, Site
 from jax_ltblas._primitive.partitioning import Partitioner
 from jax_ltblas._primitive.values import (
@@ -62,8 +62,11 @@ def lower(
         decider.target = target.current_target(ctx.primitive)
         if site.hopeless and options.implementation != "ffi":
             return Choice(site.hopeless)
+        is_symbolic = not all(isinstance(n, int) for aval in ctx.avals_in for n in aval.shape)
+        if step and not is_symbolic and not jax_internals.is_exporting(ctx):
+            decider.neighbours = neighbours_of(step, [x.order for x in stored], operation.factors)
         if not jax_partitioner.is_partitioned(ctx):
-            if not all(isinstance(size, int) for aval in ctx.avals_in for size in aval.shape):
+            if is_symbolic:
                 return _choose_for_any_size(site, options.on_miss, decider.target.gpu)
             return decider.choose(site, dict(enumerate([*ctx.avals_in, *ctx.avals_out])))
         bind = functools.partial(ctx.primitive.bind, options=options)
@@ -80,8 +83,6 @@ def lower(
     with allowing(*ctx.avals_in, *ctx.avals_out):
         if choice and choice.candidate.run:
             return _lower_on_one_device(ctx, choice.candidate.run, site, values, stored)
-        if choice is None and decider.mark is not None:
-            return neighbours.lower_marked(decider.mark, lower_whole, values)
         return lower_whole(*values)
 
 

@@ -1,139 +1,86 @@
-"""Finds the operations beside a problem that XLA would fuse into its own kernel, but not into ours.
+"""Finds the operations beside a problem that XLA can fuse into its own kernel, but not ours."""
 
-A lowering rule cannot see what will read its results. So it marks them, and its operands, and the
-finished module is searched for the marks.
-"""
+from collections.abc import Collection, Iterator, Sequence
 
-import collections
-from collections.abc import Callable, Iterator, Sequence
+from jax_ltblas._choice.surroundings import Neighbour
+from jax_ltblas._primitive import slices
+from jax_ltblas._primitive.flow import Step, Value
 
-from jax.interpreters.mlir import ir
-
-_OPERANDS, _RESULTS = "jax_ltblas.operands_of", "jax_ltblas.results_of"
-_RELABELLING = ("stablehlo.reshape", "stablehlo.transpose", "sdy.sharding_constraint")
-_SLICES = ("stablehlo.slice", "stablehlo.dynamic_slice")
-_CONVERT = "stablehlo.convert"
-_EPILOGUES = (_CONVERT, *(f"stablehlo.{x}" for x in ("add", "subtract", "multiply", "maximum")))
+_RESHAPES = ("reshape", "squeeze", "expand_dims", "broadcast_in_dim")
+_ANNOTATIONS = ("sharding_constraint", "reshard", "name", "pvary", "stop_gradient", "copy")
+_CONVERT = "convert_element_type"
+_EPILOGUES = (_CONVERT, "add", "add_any", "sub", "mul", "max")
 
 
-def lower_marked(
-    use: int, lower: Callable[..., Sequence[ir.Value]], operands: Sequence[ir.Value]
-) -> Sequence[ir.Value]:
-    def marked(name: str, values: Sequence[ir.Value]) -> list[ir.Value]:
-        barrier = ir.Operation.create(
-            "stablehlo.optimization_barrier",
-            results=[value.type for value in values],
-            operands=list(values),
-            attributes={name: ir.StringAttr.get(str(use))},
-        )
-        return list(barrier.results)
+def neighbours_of(
+    step: Step, orders: Sequence[tuple[int, ...]], factors: Collection[int]
+) -> dict[int, Neighbour]:
+    """By array, through the operands and then the results.
 
-    return marked(_RESULTS, lower(*marked(_OPERANDS, operands)))
-
-
-def fusible_arrays(module: ir.Module) -> dict[int, set[int]]:
-    """For each use, the arrays that have such a neighbour.
-
-    Arrays are numbered through the operands and then the results.
+    `orders` are those in which the operands' axes were taken to be stored. `factors` are the
+    operands that XLA would give to a kernel for matrix products.
     """
-    flow, marks = _Flow(module), collections.defaultdict[int, dict[str, ir.Operation]](dict)
-    for operation in flow.operations:
-        for name in (_OPERANDS, _RESULTS):
-            if name in operation.attributes:
-                marks[int(ir.StringAttr(operation.attributes[name]).value)][name] = operation
-    found = {}
-    for use, mark in marks.items():
-        arrays = [flow.is_read_from_memory(value) for value in mark[_OPERANDS].operands]
-        arrays += [flow.has_epilogue(value) for value in mark[_RESULTS].results]
-        found[use] = {index for index, fusible in enumerate(arrays) if fusible}
-    return found
+    pairs = enumerate(zip(step.operands, orders, strict=True))
+    found = [_before(value, order, index in factors) for index, (value, order) in pairs]
+    found += map(_after, step.results)
+    return {index: each for index, each in enumerate(found) if each}
 
 
-def _name_of(operation: ir.Operation) -> str | None:
-    """None for what only relabels the elements."""
-    if operation.name == _CONVERT and operation.operands[0].type == operation.results[0].type:
-        return None
-    return None if operation.name in _RELABELLING else operation.name
+def _before(value: Value, order: tuple[int, ...], is_factor: bool) -> Neighbour | None:
+    """A slice, or a stored array converted. Other makers write the operand for free."""
+    maker, true_order = _behind_relabelling(value)
+    if maker and maker.name in slices.TAKING:
+        return slices.taken(maker, is_factor, is_as_stored=true_order == order)
+    if maker and maker.name == _CONVERT and not maker.operands[0].is_literal:
+        source, _ = _behind_relabelling(maker.operands[0])
+        if source is None:
+            return Neighbour()
+        if source.name in slices.TAKING and not (is_factor and slices.is_copied_by_xla(source)):
+            return Neighbour()
+    return None
 
 
-class _Flow:
-    """Follows values through calls, in both directions."""
+def _after(value: Value) -> Neighbour | None:
+    readers = list(_readers_past_relabelling(value))
+    if stacked := next(filter(None, (slices.put(*each) for each in readers)), None):
+        return stacked
+    return Neighbour() if any(reader.name in _EPILOGUES for reader, _ in readers) else None
 
-    def __init__(self, module: ir.Module) -> None:
-        self.operations: list[ir.Operation] = []
 
-        def visit(operation: ir.Operation) -> ir.WalkResult:
-            self.operations.append(operation)
-            return ir.WalkResult.ADVANCE
-
-        module.operation.walk(visit)
-        self._bodies: dict[str, ir.Block] = {}
-        self._calls = collections.defaultdict[str, list[ir.Operation]](list)
-        for operation in self.operations:
-            if operation.name == "func.func":
-                self._bodies[self._symbol(operation)] = operation.regions[0].blocks[0]
-            elif operation.name == "func.call":
-                self._calls[self._symbol(operation)].append(operation)
-
-    def is_read_from_memory(self, value: ir.Value) -> bool:
-        """Whether it is a slice, or a stored array converted. Other makers write it for free."""
-        for maker in self._makers(value):
-            if maker and maker.name in _SLICES:
-                return True
-            if maker and maker.name == _CONVERT:
-                sources = self._makers(maker.operands[0])
-                if any(source is None or source.name in _SLICES for source in sources):
-                    return True
+def _relabels(step: Step) -> bool:
+    if step.name not in (*_RESHAPES, *_ANNOTATIONS, "transpose", _CONVERT):
         return False
+    before, after = step.operands[0].aval, step.results[0].aval
+    return (before.dtype, before.size) == (after.dtype, after.size)
 
-    def has_epilogue(self, value: ir.Value) -> bool:
-        pending, seen = [value], set()
-        while pending:
-            if (value := pending.pop()) in seen:
-                continue
-            seen.add(value)
-            for use in value.uses:
-                reader, index = use.owner.operation, use.operand_number
-                name = _name_of(reader)
-                if name is None:
-                    pending.append(reader.results[0])
-                elif name == "func.call":
-                    pending.append(self._bodies[self._symbol(reader)].arguments[index])
-                elif name == "func.return":
-                    pending += [call.results[index] for call in self._calls_of(reader.parent)]
-                elif name in _EPILOGUES:
-                    return True
-        return False
 
-    def _makers(self, value: ir.Value) -> Iterator[ir.Operation | None]:
-        """None stands for an argument of the program, or of a loop."""
-        pending, seen = [value], set()
-        while pending:
-            if (value := pending.pop()) in seen:
-                continue
-            seen.add(value)
-            if isinstance(value, ir.BlockArgument):
-                calls = self._calls_of(value.owner.owner.operation)
-                pending += [call.operands[value.arg_number] for call in calls]
-                if not calls:
-                    yield None
-            elif isinstance(value, ir.OpResult):
-                maker = value.owner.operation
-                if (name := _name_of(maker)) is None:
-                    pending.append(maker.operands[0])
-                elif name == "func.call":
-                    *_, returned = self._bodies[self._symbol(maker)].operations
-                    pending.append(returned.operands[value.result_number])
-                else:
-                    yield maker
+def _long_axes(value: Value) -> list[int]:
+    return [axis for axis, size in enumerate(value.aval.shape) if size != 1]
 
-    def _calls_of(self, function: ir.Operation | None) -> list[ir.Operation]:
-        if function is None or function.name != "func.func":
-            return []
-        return self._calls[self._symbol(function)]
 
-    @staticmethod
-    def _symbol(operation: ir.Operation) -> str:
-        if operation.name == "func.call":
-            return ir.FlatSymbolRefAttr(operation.attributes["callee"]).value
-        return ir.StringAttr(operation.attributes["sym_name"]).value
+def _behind_relabelling(value: Value) -> tuple[Step | None, tuple[int, ...] | None]:
+    """Its maker, and the order in which that wrote its long axes, if they are still whole."""
+    order: list[int] | None = _long_axes(value)
+    is_merged = False
+    while (maker := value.maker) and _relabels(maker):
+        value, result = maker.operands[0], maker.results[0]
+        if maker.name == "transpose":
+            sources = [maker.params["permutation"][axis] for axis in _long_axes(result)]
+            if order is not None and sources != sorted(sources):
+                order = (
+                    None if is_merged else [x for _, x in sorted(zip(sources, order, strict=True))]
+                )
+        else:
+            sizes = [
+                [each.aval.shape[axis] for axis in _long_axes(each)] for each in (value, result)
+            ]
+            is_merged |= sizes[0] != sizes[1]
+    return maker, None if order is None else tuple(order)
+
+
+def _readers_past_relabelling(value: Value) -> Iterator[tuple[Step, Value]]:
+    for reader in value.readers():
+        if _relabels(reader):
+            yield from _readers_past_relabelling(reader.results[0])
+        else:
+            yield reader, value

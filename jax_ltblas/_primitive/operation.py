@@ -98,6 +98,8 @@ class Operation(NamedTuple):
     # From the operands' abstract values and origins, and the options, to other operations that
     # replace this use, or None. Only when lowering are the sizes final, as `vmap` changes them.
     restated: Callable[..., Computation | None] | None = None
+    # The operands that the plain definition gives to XLA's kernel for matrix products.
+    factors: tuple[int, ...] = ()
     # Gives the parameters for a program of several devices, where a collective may hold a part of
     # the GPU while the handler runs.
     with_peers: Callable[..., dict[str, Any]] | None = None

@@ -51,7 +51,7 @@ class Partitioner:
         """XLA can overlap its own operation with collectives, so that stays if no handler runs."""
         if site.make_task() is None:
             return IS_EMPTY
-        if self._decider.mark is not None or self._rule.needs_own_shapes:
+        if self._decider.collects_uses or self._rule.needs_own_shapes:
             return None
         outlook = self._once(("outlook", self._description), self._common_outlook)
         if outlook == "missing" and not self._decider.recording:
@@ -86,7 +86,8 @@ class Partitioner:
     def _description(self) -> str:
         whole = self._whole
         types = [(aval.shape, aval.dtype) for aval in whole.operands]
-        return repr((whole.operation.name, types, whole.origins, self._rule.params))
+        beside = whole.origins, self._decider.neighbours
+        return repr((whole.operation.name, types, beside, self._rule.params))
 
     def _once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """For the whole program, whose layers repeat."""
@@ -127,9 +128,11 @@ class Partitioner:
         sizes = {f: self._whole.sizes[f] for f in self._rule.splittable}
         seen, outlooks = set(), set()
         for parts in possible_parts(sizes, axis_sizes):
-            if (site := self._whole.of(parts).site).problem not in seen:
-                seen.add(site.problem)
-                outlooks.add(foresee(site.make_task, options, self._decider.target))
+            share, target = self._whole.of(parts), self._decider.target
+            if share.site.problem not in seen:
+                seen.add(share.site.problem)
+                surroundings = self._decider.surroundings(share.arrays)
+                outlooks.add(foresee(share.site.make_task, options, target, surroundings))
                 if len(outlooks) > 1 or "other" in outlooks or len(seen) > _MAX_SHARES:
                     return None
         return outlooks.pop()

@@ -21,6 +21,8 @@ class Source(NamedTuple):
     table: Table
     # Why the table is empty although its file is not.
     damage: str | None = None
+    # If so, it was tuned for no program in particular.
+    is_shipped: bool = False
 
 
 def cache_path() -> pathlib.Path:
@@ -44,7 +46,7 @@ def shipped_table() -> Table:
 
 
 def sources_for(options: Options) -> list[Source]:
-    shipped = Source("the shipped table", shipped_table())
+    shipped = Source("the shipped table", shipped_table(), is_shipped=True)
     if (path := user_table_path(options)) is None:
         return [shipped]
     note_consulted(path)

@@ -17,7 +17,7 @@ def frozen_variable(layer: Any, frozen: Quantized | Sparse) -> nnx.Variable:
     dense = layer.kernel.get_value()
     sharding = None if isinstance(dense, jax.core.Tracer) else getattr(dense, "sharding", None)
     if isinstance(sharding, jax.NamedSharding):
-        names = _stored_names(layer, sharding.spec, frozen)
+        names = _stored_names(layer, tuple(sharding.spec), frozen)
         frozen = jax.tree.map(lambda leaf: _placed(leaf, sharding, names), frozen)
     elif sharding is not None and isinstance(dense, jax.ShapeDtypeStruct):
         frozen = jax.tree.map(lambda leaf: leaf.update(sharding=sharding), frozen)

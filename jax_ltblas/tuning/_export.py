@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from jax_ltblas._choice.surroundings import STACK_MARK
 from jax_ltblas._choice.task import StaleError
 from jax_ltblas._core.jax_internals import resolve_precision
 from jax_ltblas._ops.matmul.call import MAX_WORKSPACE_BYTES
@@ -18,7 +19,7 @@ from jax_ltblas.tuning._fastertransformer import Row
 
 def row_of(entry: Entry) -> Row:
     """Raises ValueError, with the cause, where the format cannot say what the entry does."""
-    way, problem = entry.first("ffi"), entry.key.problem
+    way, problem = entry.first("ffi"), entry.key.problem.partition(STACK_MARK)[0]
     sizes = {name: int(size) for name, size in re.findall(r"\b([bmnk])=([1-9]\d{0,9})\b", problem)}
     batch, m, n, k = (sizes.get(name, 1) for name in "bmnk")
     dtypes = [dtype for dtype in RESULT_DTYPES if _plain_key(batch, m, n, k, dtype) == problem]

@@ -107,18 +107,23 @@ def _way(result: Result) -> Way:
 
 def _cost(job: Job, result: Result) -> float:
     candidate, time = result.candidate, _way(result).microseconds
+    added = job.added_microseconds(candidate, time)
     if candidate.implementation == "ffi":
-        return _HANDLER_WEIGHT * time + job.lost_fusion_microseconds(candidate)
+        return _HANDLER_WEIGHT * time + added
     if job.task.xla_role is XlaRole.YARDSTICK:
         return math.inf
-    return time if candidate is PLAIN else _ASSISTED_XLA_WEIGHT * time
+    return added + (time if candidate is PLAIN else _ASSISTED_XLA_WEIGHT * time)
+
+
+def _lost_by(job: Job, handler: Result) -> float:
+    return job.added_microseconds(handler.candidate, _way(handler).microseconds)
 
 
 def _reason(job: Job, winner: Result, handler: Result | None, results: list[Result]) -> str:
     reason = winner.candidate.description
     if handler is None:
         reason += "; the library has no algorithm for it"
-    elif winner is not handler and (lost := job.lost_fusion_microseconds(handler.candidate)):
+    elif winner is not handler and (lost := _lost_by(job, handler)):
         reason += f", which here also saves about {lost:.1f} µs by fusing its neighbours"
     if job.task.xla_role is XlaRole.YARDSTICK and handler:
         gain = _way(results[0]).microseconds / _way(handler).microseconds

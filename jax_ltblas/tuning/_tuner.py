@@ -16,6 +16,7 @@ import jax
 from jax_ltblas._choice.budget import Budget
 from jax_ltblas._choice.contest import LAUNCH_ERRORS, Results, run_contest
 from jax_ltblas._choice.data import count_bytes, shapes_of
+from jax_ltblas._choice.surroundings import STACK_MARK
 from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._core.files import PathLike, as_path
 from jax_ltblas._runtime.gpu import has_room
@@ -34,6 +35,7 @@ _SEARCH_SHARE = 0.6
 _LONG_RUN_SECONDS = 2
 # Two sets of operands in rotation, one to check on, and a padded copy; likewise results.
 _COPIES_IN_MEMORY = 4
+_COPIES_IN_STACKS = 2
 
 # Tuners that overlapped would time each other.
 _one_at_a_time = threading.Lock()
@@ -154,7 +156,8 @@ class Tuner:
 
     def _seeds(self, key: Key) -> list[Settings]:
         tables = self._user_table(), shipped_table()
-        entries = (entry for table in tables for entry in table._for_any_library(key))
+        keys = dict.fromkeys((key, key._replace(problem=key.problem.partition(STACK_MARK)[0])))
+        entries = (e for table in tables for each in keys for e in table._for_any_library(each))
         return [way.settings for entry in entries if (way := entry.first("ffi"))]
 
 
@@ -164,9 +167,11 @@ def _compete(
     contest = job.task.contest(gpu)
     with jax.default_device(gpu), jax.enable_x64(job.uses_x64):
         results = jax.eval_shape(contest.plain, *shapes_of(contest.operands))
-        if not has_room(gpu, _COPIES_IN_MEMORY * count_bytes([*contest.operands, *results])):
-            raise MemoryError(f"the GPU has no room for {_COPIES_IN_MEMORY} copies of its arrays")
+        copies = _COPIES_IN_MEMORY + _COPIES_IN_STACKS * bool(job.stacked)
+        if not has_room(gpu, copies * count_bytes([*contest.operands, *results])):
+            raise MemoryError(f"the GPU has no room for {copies} copies of its arrays")
         if only is not None:
             return run_contest(contest, [contest.restore("ffi", only)], budget)
         seconds = _SEARCH_SHARE * budget.left
-        return run_contest(contest, contest.candidates(seeds, seconds, budget), budget)
+        candidates = contest.candidates(seeds, seconds, budget)
+        return run_contest(contest, candidates, budget, job.stacked)

@@ -9,7 +9,7 @@ from jax_ltblas._core import jax_internals
 
 CALLS = 20
 
-_, row = llama_rows(Size())
+*_, row = llama_rows(Size())
 operands = row.make_operands()
 program = jax.jit(row.ours).lower(*operands).compile()
 

@@ -1,4 +1,4 @@
-"""Rough times, in microseconds on an H100, for problems with unaligned sizes.
+"""Rough times, in microseconds on an H100.
 
 Only comparisons between them decide anything.
 """
@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from jax_ltblas._choice.costs import BYTES_RATE, LAUNCH, pass_microseconds
-from jax_ltblas._core.dtypes import BF16, F16, F32, F64, I8
+from jax_ltblas._core.dtypes import BF16, E4M3, F16, F32, F64, I8
 from jax_ltblas._ops.matmul.arithmetic import uses_tf32
 from jax_ltblas._ops.matmul.padding import is_aligned
 from jax_ltblas._ops.matmul.strategy import Strategy
@@ -29,6 +29,8 @@ _RATES = {
     F64: _Rates(57e6, 42e6, (42e6, 42e6)),
     I8: _Rates(1300e6, 480e6, (400e6, 200e6)),
 }
+_FP8_RATES = _Rates(1150e6, 1150e6, (680e6, 680e6))
+_RATES_WITHOUT_TENSOR_CORES = _Rates(50e6, 50e6, (50e6, 50e6))
 _UNALIGNED_BYTES_RATE = 1.1e6
 
 
@@ -62,6 +64,22 @@ def _library_time(strategy: Strategy, rates: _Rates) -> float:
         multiplying = flops / rates.library_unaligned + moved / _UNALIGNED_BYTES_RATE
     copies = _array_bytes(strategy, copied_only=True)
     return LAUNCH + multiplying + sum(map(pass_microseconds, copies))
+
+
+def _any_rates(strategy: Strategy) -> _Rates:
+    is_fp8 = strategy.arithmetic.input == E4M3
+    return _rates(strategy) or (_FP8_RATES if is_fp8 else _RATES_WITHOUT_TENSOR_CORES)
+
+
+def library_microseconds(strategy: Strategy) -> float:
+    """With the strategy's copies."""
+    return _library_time(strategy, _any_rates(strategy))
+
+
+def least_microseconds(strategy: Strategy) -> float:
+    """Of one kernel that runs at the card's limit."""
+    multiplying = strategy.problem.flops / _any_rates(strategy).library_aligned
+    return LAUNCH + max(multiplying, sum(_array_bytes(strategy)) / BYTES_RATE)
 
 
 def time_around_call(strategy: Strategy) -> float:

@@ -28,7 +28,14 @@ def _with_long_sums(
 
 
 product_p = declare_primitive(
-    Operation("ltblas_product", plain_product, locate, sharding_rule, restated=_with_long_sums)
+    Operation(
+        "ltblas_product",
+        plain_product,
+        locate,
+        sharding_rule,
+        restated=_with_long_sums,
+        factors=(0, 1),
+    )
 )
 
 

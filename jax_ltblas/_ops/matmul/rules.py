@@ -5,36 +5,71 @@ A tie goes to XLA, which can fuse a product with its neighbours.
 
 import math
 
+from jax_ltblas._choice.task import Estimate, Rule
 from jax_ltblas._core.dtypes import BF16, E4M3, F16, F32, I8
 from jax_ltblas._ops.matmul.arithmetic import converts_operands, uses_tf32
-from jax_ltblas._ops.matmul.estimates import speedup_on_odd_operands
+from jax_ltblas._ops.matmul.estimates import (
+    least_microseconds,
+    library_microseconds,
+    speedup_on_odd_operands,
+)
 from jax_ltblas._ops.matmul.padding import is_aligned
 from jax_ltblas._ops.matmul.strategy import Strategy
+from jax_ltblas._ops.matmul.ways import bare_arrays
 
 # What an estimate must promise, to allow for its error.
 _MARGIN = 1.1
 
 
-def why_library_wins(strategy: Strategy) -> str | None:
-    """None where XLA is as fast."""
+def judge(strategy: Strategy) -> Rule:
     problem = strategy.problem
-    if _long_fp8_sums_pay(strategy):
-        return "XLA sums FP8 accurately only in 16 bits, at half the speed"
+    on_xla = Rule(False, "XLA is as fast here, and can fuse the product with its neighbours")
     # XLA converts an operand as it reads it, where the library needs a copy.
-    if converts_operands(problem, strategy.arithmetic) or not is_aligned(strategy):
+    if converts_operands(problem, strategy.arithmetic):
+        return on_xla
+    handler, bare = library_microseconds(strategy), bare_arrays(strategy)
+    if lead := _wide_lead(strategy):
+        reason, ratio = lead
+        return Rule(True, reason, Estimate(ratio * handler, handler, bare, reason))
+    if _is_batch_of_small_matrices(strategy):
+        return on_xla
+    reason, ratio = _narrow_lead(strategy) or ("", 1)
+    xla = ratio * least_microseconds(strategy)
+    return on_xla._replace(estimate=Estimate(xla, handler, bare, reason))
+
+
+def _wide_lead(strategy: Strategy) -> tuple[str, float] | None:
+    """One that outweighs any fusion of neighbours, with XLA's rough time over the library's."""
+    if _long_fp8_sums_pay(strategy):
+        return "XLA sums FP8 accurately only in 16 bits, at half the speed", 1.5
+    if not is_aligned(strategy):
         return None
-    if (speedup_on_odd_operands(strategy) or 0) > _MARGIN:
-        return "XLA is slow on operands of odd length"
+    if (speedup := speedup_on_odd_operands(strategy) or 0) > _MARGIN:
+        return "XLA is slow on operands of odd length", speedup
     if _transposing_int8_pays(strategy):
-        return "XLA is slow on int8 operands that are not contiguous along K"
-    grouping = strategy.grouping
-    if any(map(strategy.copies, (grouping.lhs, grouping.rhs, grouping.out))):
+        return "XLA is slow on int8 operands that are not contiguous along K", 1.5
+    if _has_copies(strategy):
         return None
     if _fusing_gelu_pays(strategy):
-        return "XLA applies GELU in a pass of its own"
+        return "XLA applies GELU in a pass of its own", 1.4
     if _splits_k_unevenly(strategy):
-        return "XLA is slow on a long K that does not split evenly"
+        return "XLA is slow on a long K that does not split evenly", 1.7
     return None
+
+
+def _narrow_lead(strategy: Strategy) -> tuple[str, float] | None:
+    return None
+
+
+def _has_copies(strategy: Strategy) -> bool:
+    grouping = strategy.grouping
+    return any(map(strategy.copies, (grouping.lhs, grouping.rhs, grouping.out)))
+
+
+def _is_batch_of_small_matrices(strategy: Strategy) -> bool:
+    """The library can take many times as long as XLA on these."""
+    m, n, k = strategy.problem.mnk
+    return strategy.call.batch > 1 and (max(m, n) < 512 or k < 512)
 
 
 def _long_fp8_sums_pay(strategy: Strategy) -> bool:

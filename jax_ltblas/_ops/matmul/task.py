@@ -11,7 +11,7 @@ from jax_ltblas._ops.matmul.candidates import strategies_for
 from jax_ltblas._ops.matmul.contest import ProductContest
 from jax_ltblas._ops.matmul.key import problem_key
 from jax_ltblas._ops.matmul.problem import Problem
-from jax_ltblas._ops.matmul.rules import why_library_wins
+from jax_ltblas._ops.matmul.rules import judge
 from jax_ltblas._ops.matmul.search import first_with_algorithm
 from jax_ltblas._ops.matmul.settings import GEMV, strategy_in
 from jax_ltblas._ops.matmul.strategy import Strategy
@@ -43,9 +43,7 @@ class ProductTask(Task):
         strategy = self._strategies[0] if settings is None else strategy_in(settings, self._problem)
         if _launches_each_matrix(strategy, gpu):
             return Rule(False, "on this card, a batch that shares an operand takes many launches")
-        if reason := why_library_wins(strategy):
-            return Rule(True, reason)
-        return Rule(False, "XLA is as fast here, and can fuse the product with its neighbours")
+        return judge(strategy)
 
     def restore(self, gpu: Any, implementation: str, settings: Settings) -> Candidate:
         return ways.restore(self._problem, self._addend_must_survive, gpu, implementation, settings)

@@ -26,7 +26,7 @@ def on_library(
         settings_of(strategy, algorithm.configuration),
         f"{strategy}; {how}",
         functools.partial(execute, strategy, launch, addend_must_survive),
-        _bare_arrays(strategy),
+        bare_arrays(strategy),
     )
 
 
@@ -39,15 +39,16 @@ def on_gemv(problem: Problem, gpu: Any | None) -> Candidate | None:
         load_cublas(cuda_major_version(gpu))
     run = functools.partial(execute, strategy, functools.partial(gemv.launch, strategy.call), False)
     description = f"{strategy}; cuBLAS's gemv"
-    return Candidate("ffi", dict(GEMV), description, run, _bare_arrays(strategy))
+    return Candidate("ffi", dict(GEMV), description, run, bare_arrays(strategy))
 
 
-def _bare_arrays(strategy: Strategy) -> frozenset[int]:
+def bare_arrays(strategy: Strategy) -> frozenset[int]:
     problem, grouping, operand = strategy.problem, strategy.grouping, strategy.arithmetic.input
     result = 2 + len(problem.product.terms.array_labels)
     copied = {
         0: strategy.copies(grouping.lhs) or problem.lhs_dtype != operand,
         1: strategy.copies(grouping.rhs) or problem.rhs_dtype != operand,
+        **{2 + i: i >= len(strategy.fused.terms.array_labels) for i in range(result - 2)},
         result: strategy.copies(grouping.out) or strategy.unfused.epilogue_steps,
     }
     return frozenset(index for index, is_copied in copied.items() if not is_copied)

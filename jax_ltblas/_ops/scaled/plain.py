@@ -56,5 +56,5 @@ def plain_scaled_product(
         dtype = BF16 if product.dtype == BF16 and product.precision != HIGHEST else F32
         dense = (x.dequantized().astype(dtype) for x in (lhs, rhs))
         return plain_product(*dense, *operands[4:], product=product)
-    sums = rescaled(long_fp8_sums(*operands[:2], bare(product)), product, *pairs)
+    sums = rescaled(long_fp8_sums(lhs.values, rhs.values, bare(product)), product, *pairs)
     return apply_epilogue(sums, *operands[4:], product=product)

@@ -12,7 +12,14 @@ from jax_ltblas._primitive.declare import declare_primitive, takes_plain_definit
 from jax_ltblas._primitive.operation import Operation
 
 scaled_product_p = declare_primitive(
-    Operation("ltblas_scaled_product", plain_scaled_product, locate, sharding_rule, for_mesh)
+    Operation(
+        "ltblas_scaled_product",
+        plain_scaled_product,
+        locate,
+        sharding_rule,
+        for_mesh,
+        factors=(0, 1),
+    )
 )
 
 

@@ -29,19 +29,26 @@ def on_library(
     strategy: Strategy, algorithm: Algorithm, how: str, execute: Computation
 ) -> Candidate:
     """`execute` takes the strategy, the algorithm and the operands."""
-    problem, padding = strategy.problem, strategy.padding
-    is_bare = {
-        0: problem.lhs.is_k_contiguous and not padding.keys() & {"m", "k"},
-        1: problem.rhs.is_k_contiguous and not padding.keys() & {"n", "k"},
-        4 + problem.has_bias: strategy.fuses_all and not padding.keys() & {"m", "n"},
-    }
     return Candidate(
         "ffi",
         settings_of(strategy, algorithm.configuration),
         f"{strategy}; {how}",
         functools.partial(execute, strategy, algorithm),
-        frozenset(index for index, bare in is_bare.items() if bare),
+        bare_arrays(strategy),
     )
+
+
+def bare_arrays(strategy: Strategy) -> frozenset[int]:
+    problem, padded = strategy.problem, strategy.padding.keys()
+    is_bare = {
+        0: problem.lhs.is_k_contiguous and not padded & {"m", "k"},
+        1: problem.rhs.is_k_contiguous and not padded & {"n", "k"},
+        2: not padded & {"m", "k"},
+        3: not padded & {"n", "k"},
+        4: strategy.fuses_bias and "n" not in padded,
+    }
+    is_bare[4 + problem.has_bias] = strategy.fuses_all and not padded & {"m", "n"}
+    return frozenset(index for index, bare in is_bare.items() if bare)
 
 
 def restore(

@@ -66,7 +66,7 @@ def _faults(weights: Weights, gpu: Any) -> Iterator[str]:
         x = rng.integers(-1, 2, (1, call.tokens, _DEPTH))
         y = x @ w[0].T * (scale if call.has_scale else 1) + bias * call.has_bias
         expected = np.maximum(y, 0) if call.has_relu else y
-        operands = [x.astype(dtype), compressed, *[scale.astype(F32)] * call.has_scale]
+        operands: list[Any] = [x.astype(dtype), compressed, *[scale.astype(F32)] * call.has_scale]
         operands += [bias.astype(call.output_type)] * call.has_bias
         for configuration in _CONFIGURATIONS:
             try:

@@ -17,7 +17,22 @@ def on_library(finding: Finding) -> Candidate:
     strategy, algorithm, _, note = finding
     settings = {"configuration": algorithm.configuration, **_settings_of(strategy)}
     run = functools.partial(execute, strategy, algorithm)
-    return Candidate("ffi", settings, f"{strategy}; {algorithm}{note}", run)
+    return Candidate("ffi", settings, f"{strategy}; {algorithm}{note}", run, _bare_arrays(strategy))
+
+
+def _bare_arrays(strategy: Strategy) -> frozenset[int]:
+    problem, call = strategy.problem, strategy.call
+    layer = problem.layer
+    result = 2 + 2 * layer.is_scaled + layer.has_bias
+    has_whole_tokens = strategy.call_count == 1 and call.tokens == problem.tokens
+    has_whole_columns = call.weights.columns == layer.storage.columns
+    is_bare = {
+        0: has_whole_tokens and call.weights.depth == layer.storage.depth,
+        result - 1: call.has_bias and has_whole_columns,
+        1: True,
+        result: has_whole_tokens and has_whole_columns and strategy.is_fused,
+    }
+    return frozenset(index for index, bare in is_bare.items() if bare)
 
 
 def _settings_of(strategy: Strategy) -> Settings:

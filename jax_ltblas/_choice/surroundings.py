@@ -1,0 +1,141 @@
+"""What a problem's place in its program adds to its time, on XLA and on a handler."""
+
+import enum
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+from jax import lax
+
+from jax_ltblas._choice.costs import BYTES_RATE, LAUNCH, pass_microseconds
+from jax_ltblas._choice.task import Candidate, Computation, Estimate, Rule
+
+# In a table's key, it comes after the bare problem.
+STACK_MARK = "; from a stack"
+# What an estimate must promise, to allow for its error. The host's time varies most.
+_MARGIN, _HOST_MARGIN = 1.03, 1.25
+
+
+class XlaPays(enum.Enum):
+    """For a neighbour that costs a handler a pass over the array."""
+
+    NOTHING = enum.auto()
+    A_COPY = enum.auto()
+    # It is not known, so neither side is charged.
+    AS_MUCH = enum.auto()
+
+
+class Neighbour(NamedTuple):
+    """The operation that makes one of a problem's operands, or that reads one of its results."""
+
+    xla_pays: XlaPays = XlaPays.NOTHING
+    # Whether the array is a part of a larger one.
+    is_slice: bool = False
+    # If a handler can use the part where it lies, the host's time for such a call. XLA cannot put
+    # one in a CUDA graph.
+    fixed_microseconds: float | None = None
+    # Whether it is a factor of a product that a loop takes from a stack, one a turn.
+    is_stacked: bool = False
+
+
+class Surroundings(NamedTuple):
+    """Arrays are numbered through the operands and then the results."""
+
+    neighbours: Mapping[int, Neighbour] = {}
+    # On one device.
+    array_bytes: Mapping[int, int] = {}
+
+    @property
+    def has_slices(self) -> bool:
+        return any(each.is_slice for each in self.neighbours.values())
+
+    @property
+    def stacked(self) -> tuple[int, ...]:
+        return tuple(index for index, each in self.neighbours.items() if each.is_stacked)
+
+    @property
+    def key_suffix(self) -> str:
+        """Stored tables depend on every character. It names what JAX's versions do differently."""
+        notes = []
+        for index in self.stacked:
+            neighbour = self.neighbours[index]
+            ways = ["xla"] * (neighbour.xla_pays is not XlaPays.A_COPY)
+            ways += ["ffi"] * (neighbour.fixed_microseconds is not None)
+            notes.append(f"{STACK_MARK}: {index}, in place for {' and '.join(ways) or 'none'}")
+        return "".join(notes)
+
+    def after_timing_in_loop(self) -> "Surroundings":
+        """Without the copies that such times include."""
+        neighbours = dict(self.neighbours)
+        for index in self.stacked:
+            if (neighbour := neighbours.pop(index)).fixed_microseconds is not None:
+                neighbours[index] = neighbour._replace(xla_pays=XlaPays.NOTHING)
+        return self._replace(neighbours=neighbours)
+
+    def xla_microseconds(self, alone: float) -> float:
+        return alone + self._passes(self._costing_xla(XlaPays.A_COPY))
+
+    def handler_microseconds(
+        self, alone: float, bare_arrays: Collection[int], host_margin: float = 1
+    ) -> float:
+        in_place, copied = self._in_place(bare_arrays), self._to_copy(bare_arrays)
+        charged = self.neighbours.keys() - self._costing_xla(XlaPays.AS_MUCH) - in_place
+        # XLA merges its own copies into fewer kernels.
+        device = alone + self._passes(charged & set(bare_arrays)) + LAUNCH * bool(copied & charged)
+        return max(device, host_margin * self._fixed(in_place))
+
+    def weigh(self, estimate: Estimate) -> Rule:
+        """The estimate is of the problem alone."""
+        xla = self.xla_microseconds(estimate.xla)
+        handler = self.handler_microseconds(estimate.handler, estimate.bare_arrays, _HOST_MARGIN)
+        times = f"about {handler:.0f} µs against XLA's {xla:.0f}"
+        if _MARGIN * handler < xla:
+            saved = self._costing_xla(XlaPays.A_COPY) - self._to_copy(estimate.bare_arrays)
+            copies = f"XLA would copy an operand out of its stack, so the handler takes {times}"
+            return Rule(True, copies if saved else estimate.reason)
+        if _MARGIN * estimate.handler >= estimate.xla and not self.stacked:
+            return Rule(False, "XLA is as fast here, and can fuse it with its neighbours")
+        if self.has_slices:
+            return Rule(False, f"with what it pays to use a slice, the handler takes {times}")
+        return Rule(False, "XLA saves more by fusing its neighbours than the handler would gain")
+
+    def fitted(self, candidate: Candidate) -> Candidate:
+        """With small slices copied, as to use them where they lie would take longer."""
+        if candidate.run is None or not self.has_slices:
+            return candidate
+        run, copied = candidate.run, self._to_copy(candidate.bare_arrays)
+        note = "; slices are copied, as they are small" if copied else ""
+        note += "; slices are used in place" * bool(self._in_place(candidate.bare_arrays))
+        return candidate._replace(
+            description=candidate.description + note, run=_copying(run, copied) if copied else run
+        )
+
+    def _costing_xla(self, what: XlaPays) -> set[int]:
+        return {index for index, each in self.neighbours.items() if each.xla_pays is what}
+
+    def _passes(self, arrays: Iterable[int]) -> float:
+        return sum(pass_microseconds(self.array_bytes[index]) for index in arrays)
+
+    def _fixed(self, arrays: Iterable[int]) -> float:
+        return max((self.neighbours[index].fixed_microseconds or 0 for index in arrays), default=0)
+
+    def _reachable(self, bare_arrays: Collection[int]) -> set[int]:
+        pairs = self.neighbours.items()
+        return {i for i, each in pairs if each.fixed_microseconds is not None and i in bare_arrays}
+
+    def _in_place(self, bare_arrays: Collection[int]) -> set[int]:
+        """All or none: the host's time is paid once a call, and overlaps the device's."""
+        slices = self._reachable(bare_arrays)
+        least = LAUNCH + sum(self.array_bytes.values()) / BYTES_RATE
+        return slices if self._fixed(slices) < least + self._passes(slices) else set()
+
+    def _to_copy(self, bare_arrays: Collection[int]) -> set[int]:
+        return self._reachable(bare_arrays) - self._in_place(bare_arrays)
+
+
+def _copying(run: Computation, arrays: Collection[int]) -> Computation:
+    def hidden(values: Sequence[jax.Array], start: int) -> list[jax.Array]:
+        pairs = enumerate(values, start)
+        return [lax.optimization_barrier(x) if index in arrays else x for index, x in pairs]
+
+    return lambda *operands: hidden(run(*hidden(operands, 0)), len(operands))
