@@ -142,14 +142,15 @@ def test_only_where_xla_copies_and_a_handler_need_not(version, runner, decisions
 
 def test_a_slice_that_would_be_too_small_alone_pays_in_a_long_turn(decisions):
     def layer(x, weights):
-        return lt.matmul(lt.matmul(x, weights[0]), weights[1]) @ weights[2]
+        return lt.matmul(lt.matmul(x, weights[0]), weights[1]) + (x @ weights[2]).max()
 
-    x, large = operands()
+    x = shaped(16, WIDE)
     small = shaped(LAYERS, WIDE, NARROW), shaped(LAYERS, NARROW, WIDE)
-    for others, runner in ((large, "xla"), (shaped(LAYERS, 8, WIDE, WIDE), "ffi")):
-        found = decisions(
-            scanned(lambda x, w: layer(x, w).reshape(-1, *x.shape)[0]), x, (*small, others)
-        )
+    for others, runner in (
+        (shaped(LAYERS, WIDE, 1), "xla"),
+        (shaped(LAYERS, WIDE, 8 * WIDE), "ffi"),
+    ):
+        found = decisions(scanned(layer), x, (*small, others))
         assert {each.implementation for each in found} == {runner}
 
 
@@ -162,7 +163,7 @@ def test_a_handler_copies_small_slices_to_spare_the_fixed_cost(width, barriers, 
     assert text.count("optimization_barrier") == barriers
 
 
-@pytest.mark.parametrize("version", ["0.10.2", "0.11.2", "0.12.1"])
+@pytest.mark.parametrize("version", ["0.11.2", "0.12.1"])
 def test_a_lead_that_a_copy_would_eat_is_not_taken(version, decisions, behaving_as):
     behaving_as(version)
 

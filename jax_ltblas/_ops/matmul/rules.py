@@ -19,6 +19,7 @@ from jax_ltblas._ops.matmul.ways import bare_arrays
 
 # What an estimate must promise, to allow for its error.
 _MARGIN = 1.1
+_PROCESSORS = 132
 
 
 def judge(strategy: Strategy) -> Rule:
@@ -46,6 +47,8 @@ def _wide_lead(strategy: Strategy) -> tuple[str, float] | None:
         return None
     if (speedup := speedup_on_odd_operands(strategy) or 0) > _MARGIN:
         return "XLA is slow on operands of odd length", speedup
+    if _padding_an_odd_result_pays(strategy):
+        return "XLA is slow on a result of odd width", 1.3
     if _transposing_int8_pays(strategy):
         return "XLA is slow on int8 operands that are not contiguous along K", 1.5
     if _has_copies(strategy):
@@ -54,11 +57,29 @@ def _wide_lead(strategy: Strategy) -> tuple[str, float] | None:
         return "XLA applies GELU in a pass of its own", 1.4
     if _splits_k_unevenly(strategy):
         return "XLA is slow on a long K that does not split evenly", 1.7
+    if _is_small_weight_gradient(strategy):
+        return "XLA is slower on a long sum over rows into a small result", 1.15
     return None
 
 
 def _narrow_lead(strategy: Strategy) -> tuple[str, float] | None:
+    """One that a fused neighbour can outweigh."""
+    m, n, k = strategy.problem.mnk
+    if not _is_16_bit(strategy) or not is_aligned(strategy) or _has_copies(strategy):
+        return None
+    if min(m, n) >= 64 and k >= 512 and least_microseconds(strategy) < 35:
+        return "cuBLASLt fills the card better on a product of middling size", 1.15
     return None
+
+
+def _is_16_bit(strategy: Strategy) -> bool:
+    return strategy.arithmetic.input in (F16, BF16)
+
+
+def _tiles(strategy: Strategy) -> int:
+    problem = strategy.problem
+    m, n, _ = problem.mnk
+    return problem.size(problem.product.batch) * math.ceil(m / 128) * math.ceil(n / 128)
 
 
 def _has_copies(strategy: Strategy) -> bool:
@@ -99,8 +120,29 @@ def _fusing_gelu_pays(strategy: Strategy) -> bool:
 def _splits_k_unevenly(strategy: Strategy) -> bool:
     """A small result leaves only K to spread over the card. XLA is fast if K halves many times."""
     problem, arithmetic = strategy.problem, strategy.arithmetic
-    m, n, k = problem.mnk
-    tf32 = arithmetic.input == F32 and uses_tf32(problem, arithmetic)
-    tiles = problem.size(problem.product.batch) * math.ceil(m / 128) * math.ceil(n / 128)
-    uneven = (k >= 1024 and k % 64 != 0) or (k >= 32768 and k % 8192 != 0)
-    return (tf32 or arithmetic.input in (F16, BF16)) and tiles <= 64 and uneven
+    if _is_16_bit(strategy):
+        shortest, most_tiles = 512, _PROCESSORS
+    elif arithmetic.input == F32 and uses_tf32(problem, arithmetic):
+        shortest, most_tiles = 1024, _PROCESSORS // 2
+    else:
+        return False
+    k = problem.mnk[2]
+    uneven = (k >= shortest and k % 64 != 0) or (k >= 32768 and k % 8192 != 0)
+    return uneven and _tiles(strategy) <= most_tiles
+
+
+def _is_small_weight_gradient(strategy: Strategy) -> bool:
+    """XLA can also compute such a product's operands again for each tile that reads them."""
+    (m, n, k), grouping = strategy.problem.mnk, strategy.grouping
+    over_rows = "k" not in (grouping.lhs.order[-1], grouping.rhs.order[-1])
+    is_small = min(m, n) >= 64 and _tiles(strategy) <= 2 * _PROCESSORS
+    return (
+        _is_16_bit(strategy) and strategy.call.batch == 1 and over_rows and is_small and k >= 2048
+    )
+
+
+def _padding_an_odd_result_pays(strategy: Strategy) -> bool:
+    """XLA writes it an element at a time. Enough rows repay the weight's padded copy."""
+    problem = strategy.problem
+    is_odd = strategy.length(strategy.row_group) % 2 == 1
+    return _is_16_bit(strategy) and is_odd and min(problem.mnk) >= 256 and problem.flops >= 4e9
