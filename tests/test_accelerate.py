@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import types
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jax.experimental import pallas
 from jax.scipy.sparse.linalg import cg
 
 import jax_ltblas as lt
+from jax_ltblas._accelerate import containers
 
 from support.jaxprs import count, products
 from support.meshes import every_axis_type, make_mesh, put, spec
@@ -301,3 +303,25 @@ def test_results_keep_their_order_and_type():
     result = lt.accelerate(f)(jnp.asarray(X))
     assert (list(result), list(result["a"]), result.default_factory) == (["z", "a"], ["y", 1], list)
     assert_close(result["z"], X @ W)
+
+
+def test_after_an_exception_the_callers_arrays_are_as_before():
+    state = {"sum": jnp.ones(2), "pair": (jnp.ones(2), 3), "calls": 0}
+
+    def f(state):
+        state["sum"] += 1
+        state["pair"] = state["sum"], 4
+        state["calls"] += 1
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        lt.accelerate(f)(state)
+    assert [state["sum"].sum(), state["pair"][0].sum(), state["calls"]] == [2, 2, 1]
+
+
+def test_a_vocabulary_is_not_walked_word_by_word(monkeypatch):
+    visits = mock.Mock(side_effect=containers._attribute_names)
+    monkeypatch.setattr(containers, "_attribute_names", visits)
+    words = {str(i): i for i in range(5000)}, [(str(i), "a") for i in range(5000)]
+    assert lt.accelerate(lambda x, words: x + len(words[0]))(jnp.zeros(()), words) == 5000
+    assert visits.call_count < 100

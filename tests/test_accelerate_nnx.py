@@ -194,3 +194,39 @@ def test_an_error_leaves_the_callers_layers_in_their_container():
     with pytest.raises(KeyError):
         lt.accelerate(f)(state)
     assert state["layer"] is layer
+
+
+def test_layers_keep_their_identity_in_sets_keys_and_closures():
+    a, b = (nnx.Linear(4, 4, rngs=nnx.Rngs(seed)) for seed in (0, 1))
+    x = jnp.ones((2, 4))
+
+    def f(layers, skipped, frozen, scales):
+        return [
+            sum(layer(x) for layer in layers if layer not in skipped),
+            sum(layer(x) for layer in layers if layer not in frozen),
+            sum(scales.get(layer, 1) * layer(x) for layer in layers),
+            sum(layer(x) for layer in layers if layer is not a),
+        ]
+
+    arguments = [a, b], {a}, frozenset({b}), {b: 3}
+    np.testing.assert_allclose(lt.accelerate(f)(*arguments), f(*arguments), rtol=1e-2)
+    assert arguments == ([a, b], {a}, frozenset({b}), {b: 3})
+
+
+def test_a_modules_containers_change_in_place_and_keep_the_order_that_they_were_given():
+    counts, log = {"z": 0, "n": 0, "sum": jnp.zeros(())}, [0]
+    model = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+    model.counts, model.log = nnx.data(counts), nnx.data(log)
+
+    def f(model):
+        model.counts["n"] += 1
+        model.counts["sum"] += 2
+        model.counts["z"] = model.counts.pop("z")
+        model.log.append(1)
+        made = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+        made.names = nnx.data({"z": 0, "a": 0})
+        return made
+
+    assert list(lt.accelerate(f)(model).names) == ["z", "a"]
+    assert (model.counts is counts, model.log is log) == (True, True)
+    assert (list(counts.items()), log) == ([("n", 1), ("sum", 2), ("z", 0)], [0, 1])

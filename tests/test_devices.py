@@ -7,10 +7,12 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jax_ltblas as lt
 from jax_ltblas._core import jax_internals
+from jax_ltblas._ops.matmul import plain
 from jax_ltblas._primitive.partitioning import Partitioner
 from jax_ltblas._runtime import extension, target
 from jax_ltblas._runtime.gpu import Card
@@ -182,3 +184,14 @@ def test_rows_of_2_gib():
     y = jax.jit(lambda a: lt.matmul(a, a.T))(ends())
     assert (y == 4 * jnp.outer(jnp.arange(1, 9), jnp.arange(1, 9))).all()
     assert library_calls() > before
+
+
+@pytest.mark.parametrize("dimensions", [(((1,), (1,)), ((), ())), (((0,), (0,)), ((), ()))])
+def test_xla_is_given_vast_rows_in_parts(dimensions, monkeypatch):
+    monkeypatch.setattr(plain, "VAST_ROW_BYTES", 128)
+    x = np.arange(3 * 67, dtype="float32").reshape(3, 67) % 5
+    f = jax.jit(lambda x: lt.dot_general(x, x, dimensions, implementation="xla"))
+    products = [line for line in f.lower(x).as_text().splitlines() if "dot_general" in line]
+    assert products
+    assert not any("67x" in line for line in products)
+    np.testing.assert_array_equal(f(x), jax.lax.dot_general(x, x, dimensions))

@@ -152,3 +152,44 @@ def test_xla_is_denied_fast_sums_of_widened_operands(around, widen, is_narrow):
 
     text = lower_for_cuda(f, shaped(64, 64, dtype=E4M3), implementation="auto").text
     assert ("precision = [HIGH, HIGH]" in text) == is_narrow
+
+
+def widened(x):
+    return x.astype("bfloat16")
+
+
+@pytest.mark.parametrize("preset", ["DEFAULT", "ANY_F8_ANY_F8_F32"])
+def test_nor_does_an_accurate_preset_allow_them(preset):
+    def f(x):
+        return lt.matmul(widened(x), widened(x), precision=jax.lax.DotAlgorithmPreset[preset])
+
+    text = lower_for_cuda(f, shaped(64, 64, dtype=E4M3), implementation="auto").text
+    assert "precision = [HIGH, HIGH]" in text
+
+
+def test_nor_a_function_that_was_first_called_on_wide_operands():
+    shared = jax.jit(lambda a, b: lt.matmul(a, b))
+
+    def f(x, y):
+        return shared(y, y), shared(widened(x), widened(x))
+
+    text = lower_for_cuda(f, shaped(64, 64, dtype=E4M3), shaped(64, 64), implementation="auto").text
+    assert "precision = [HIGH, HIGH]" in text
+
+
+def test_deterministic_takes_the_handler_for_widened_operands_too():
+    def f(x):
+        with lt.options(deterministic=True):
+            return lt.matmul(widened(x), widened(x))
+
+    text = lower_for_cuda(f, shaped(64, 64, dtype=E4M3), implementation="auto").text
+    assert "ltblas_matmul" in text
+
+
+@pytest.mark.parametrize("implementation", ["auto", "ffi"])
+def test_accelerate_sums_the_types_that_no_handler_takes_in_16_bits(implementation):
+    operand = shaped(64, 64, dtype="float8_e5m2")
+    text = lower_for_cuda(
+        lt.accelerate(jnp.matmul), operand, operand, implementation=implementation
+    ).text
+    assert "precision = [HIGHEST, HIGHEST]" in text

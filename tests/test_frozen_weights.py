@@ -79,3 +79,11 @@ def test_fp8_values_have_no_derivative():
     q = layer(E4M3).weight
     with pytest.raises(TypeError, match="values have no derivative"):
         jax.grad(lambda v: lt.matmul(X, lt.Quantized(v, q.scale, q.block)).sum())(q.values)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn"])
+@pytest.mark.parametrize("part", ["values", "scale"])
+def test_its_parts_are_frozen_too(dtype, part):
+    weight = lt.quantize(jnp.ones((4, 4)), dtype)
+    with pytest.raises(TypeError, match="frozen"):
+        eqx.filter_grad(lambda q: getattr(q, part).astype("float32").sum())(weight)

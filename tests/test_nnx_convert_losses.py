@@ -81,3 +81,19 @@ def test_a_sparse_layer_takes_fast_sums_only_when_asked(given_to):
         lt.nnx.convert(model, sparsify=True, prune=True, **request)
     text = lower_for_cuda(model, normal((512, 1024), "bfloat16")).text
     assert ("@ltblas_matmul" in text) == (given_to == "neither")
+
+
+@pytest.mark.parametrize("names", [(None, "tp"), ("tp", None)])
+@pytest.mark.parametrize(
+    "request_", [{"sparsify": True, "prune": True}, {"quantize": E4M3, "block": (128, 128)}]
+)
+def test_blocks_and_portable_sparse_weights_stay_split_by_flaxs_specs(names, request_):
+    mesh = jax.make_mesh((8,), ("tp",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        init = nnx.with_partitioning(nnx.initializers.normal(1), names)
+        model = nnx.Linear(1024, 1024, kernel_init=init, rngs=nnx.Rngs(0))
+        lt.nnx.convert(model, **request_)
+        state = nnx.state(model)
+        for each in (state, jax.device_put(state, nnx.get_named_sharding(state, mesh))):
+            for leaf in jax.tree.leaves(each["kernel"]):
+                assert np.prod(leaf.sharding.shard_shape(leaf.shape)) == leaf.size // 8

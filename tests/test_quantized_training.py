@@ -292,3 +292,29 @@ def test_outlying_features_cost_the_others_no_accuracy(recipe, size):
     for rows in (slice(3), slice(3, None)):
         errors = [relative_error(each[rows], exact[rows]) for each in (dw, unweighted)]
         assert errors[0] < 1.1 * errors[1]
+
+
+@every_way
+@pytest.mark.parametrize(("recipe", "limit"), [("int8_row", 0.03), ("fp8_row", 0.05)])
+def test_nor_where_einsum_puts_the_tokens_on_the_right(way, recipe, limit):
+    x, w, dy = with_large_idle_tokens(size=1e8)
+    dot = lt.quantized_dot_general(recipe)
+
+    def dw(x, w):
+        return jax.vjp(lambda w: jnp.einsum("tk,kn->nt", x, w, _dot_general=dot), w)[1](dy.T)[0]
+
+    with running(way):
+        actual = np.asarray(jax.jit(dw)(x, w))
+    assert relative_error(actual, wide(x).T @ wide(dy)) < limit
+
+
+@pytest.mark.parametrize("is_idle", [False, True])
+def test_tokens_that_are_large_in_a_few_features_spoil_no_row_of_dw(is_idle):
+    x, w, dy = normal((24, 4096)), normal((4096, 32)), normal((24, 32), seed=1)
+    x[:4, :64] = 1000
+    dy[:4] *= not is_idle
+    with cpu():
+        dw = np.asarray(jax.jit(step(lt.quantized_dot_general("int8_row")))(x, w, dy)[2])
+    exact = wide(x).T @ wide(dy)
+    assert relative_error(dw, exact) < 0.03
+    assert all(relative_error(dw[rows], exact[rows]) < 0.2 for rows in (slice(64), slice(64, None)))

@@ -114,6 +114,7 @@ COPIED_FOR_ALL = {
     "converted": lambda x, stack: scanned(lambda x, w: lt.matmul(x, w.astype(x.dtype)))(
         x, stack.astype("float32")
     ),
+    "unrolled": scanned(lt.matmul, unroll=2),
     "a branch": scanned(lambda x, w: lax.cond(x[0, 0] > 0, lt.matmul, lambda x, _: x, x, w)),
 }
 
@@ -128,7 +129,8 @@ def test_a_large_slice_is_read_in_place(form, decisions):
 
 @pytest.mark.parametrize("form", COPIED_FOR_ALL)
 def test_what_a_handler_would_copy_too_stays_on_xla(form, decisions):
-    assert [each.implementation for each in decisions(COPIED_FOR_ALL[form], *operands())] == ["xla"]
+    found = decisions(COPIED_FOR_ALL[form], *operands(tokens=8))
+    assert [each.implementation for each in found] == ["xla"]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
-// ltblas_find_maxima: (x, [weights]) -> (maxima, for each layout that has them).
-// ltblas_quantize: (x, [weights], maxima for each layout that has them)
-//     -> (values and scale for each layout).
+// ltblas_find_maxima: (x, *weights) -> (*maxima).
+// ltblas_quantize: (x, *weights, *maxima) -> (values and scale for each layout).
+// There are weights, and maxima, for each layout that has them.
 
 #include "handlers/attributes.h"
 #include "handlers/binding.h"
@@ -17,8 +17,12 @@ namespace ffi = xla::ffi;
 
 constexpr ElementType kScaleType = ElementType::kF32;
 
-const void* ReadWeights(const QuantizeProblem& problem, BufferReader& reader) {
-  return problem.weights() ? reader.Operand("weights", kScaleType, problem.weights()) : nullptr;
+void ReadWeights(const QuantizeProblem& problem, BufferReader& reader, const void* (&weights)[2]) {
+  for (int i = 0; i < problem.variant.layout_count(); ++i) {
+    if (const QuantizeLayout& layout = problem.variant.layout(i); layout.weighted) {
+      weights[i] = reader.Operand("weights", kScaleType, problem.Weights(layout));
+    }
+  }
 }
 
 ffi::Error FindMaxima(const Stage& stage, ffi::RemainingArgs operands, ffi::RemainingRets results,
@@ -27,7 +31,8 @@ ffi::Error FindMaxima(const Stage& stage, ffi::RemainingArgs operands, ffi::Rema
   return Guard("ltblas_find_maxima", read_problem, [&](const QuantizeProblem& problem) {
     BufferReader reader(operands, results);
     const void* x = reader.Operand("x", problem.variant.input_type, problem.elements());
-    const void* weights = ReadWeights(problem, reader);
+    const void* weights[2] = {};
+    ReadWeights(problem, reader, weights);
     void* maxima[2] = {};
     for (int i = 0; i < problem.variant.layout_count(); ++i) {
       if (const QuantizeLayout& layout = problem.variant.layout(i); layout.has_maxima) {
@@ -48,7 +53,7 @@ ffi::Error Quantize(const Stage& stage, ffi::RemainingArgs operands, ffi::Remain
     BufferReader reader(operands, results);
     QuantizeBuffers buffers;
     buffers.x = reader.Operand("x", problem.variant.input_type, problem.elements());
-    buffers.weights = ReadWeights(problem, reader);
+    ReadWeights(problem, reader, buffers.weights);
     for (int i = 0; i < problem.variant.layout_count(); ++i) {
       const QuantizeLayout& layout = problem.variant.layout(i);
       const int64_t scales = problem.Scales(layout);

@@ -46,7 +46,7 @@ __device__ int PatchColumn() { return threadIdx.x % kPatches; }
 
 // Elements beyond the matrix are zero.
 struct TilePatch : Patch {
-  __device__ TilePatch(const char* x, const float* all_weights, const Tile& tile) {
+  __device__ TilePatch(const char* x, const Tile& tile) {
     const int row = tile.row + PatchRow() * kPatch, column = tile.column + PatchColumn() * kPatch;
     const bool in_vectors = tile.columns % kPatch == 0 && (unsigned long long)x % 16 == 0;
     const long long stride = (long long)tile.columns * kInputBytes;
@@ -62,22 +62,31 @@ struct TilePatch : Patch {
         LoadElements(words[i], x + i * stride, row + i < tile.rows ? tile.columns - column : 0);
       }
     }
-    if constexpr (kLayouts[kLast].weighted) {
-      const int length = kLayouts[kLast].transposed ? tile.rows : tile.columns;
-      const int first = kLayouts[kLast].transposed ? row : column;
-      all_weights += tile.matrix * length + first;
+  }
+};
+
+// The elements of a patch that a layout quantises.
+template <int kIndex>
+struct Weighted {
+  static constexpr bool kHasWeights = kLayouts[kIndex].weighted;
+  static constexpr bool kByRow = kLayouts[kIndex].transposed;
+
+  __device__ Weighted(const TilePatch& patch, const float* all, const Tile& tile) : patch(patch) {
+    if constexpr (kHasWeights) {
+      const int length = kByRow ? tile.rows : tile.columns;
+      const int first =
+          kByRow ? tile.row + PatchRow() * kPatch : tile.column + PatchColumn() * kPatch;
+      all += tile.matrix * length + first;
 #pragma unroll
-      for (int i = 0; i < kPatch; ++i) weights[i] = first + i < length ? __ldg(all_weights + i) : 0;
+      for (int i = 0; i < kPatch; ++i) weights[i] = first + i < length ? __ldg(all + i) : 0;
     }
   }
 
-  // The element that a layout quantises.
-  template <int kIndex>
-  __device__ float For(int i, int j) const {
-    constexpr Layout kLayout = kLayouts[kIndex];
-    return kLayout.weighted ? At(i, j) * weights[kLayout.transposed ? i : j] : At(i, j);
+  __device__ float At(int i, int j) const {
+    return kHasWeights ? patch.At(i, j) * weights[kByRow ? i : j] : patch.At(i, j);
   }
 
+  const TilePatch& patch;
   float weights[kPatch];
 };
 
@@ -88,7 +97,7 @@ struct Maxima {
   static constexpr bool kByColumn = kLayouts[kIndex].columns == 1;
 
   // Every thread of the block must call it, and then meet at a barrier.
-  __device__ void Find(const TilePatch& patch) {
+  __device__ void Find(const Weighted<kIndex>& patch) {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     unsigned in_patch = 0;
 #pragma unroll
@@ -96,7 +105,7 @@ struct Maxima {
       unsigned in_line = 0;
 #pragma unroll
       for (int step = 0; step < kPatch; ++step) {
-        const float x = kByColumn ? patch.For<kIndex>(step, line) : patch.For<kIndex>(line, step);
+        const float x = kByColumn ? patch.At(step, line) : patch.At(line, step);
         in_line = max(in_line, __float_as_uint(x) & kMagnitudeBits);
       }
       if constexpr (kByRow) {
@@ -164,7 +173,7 @@ __device__ void WriteScales(const Tile& tile, const Maxima<kIndex>& found, const
 }
 
 template <int kIndex>
-__device__ void WriteValues(const Tile& tile, const TilePatch& patch,
+__device__ void WriteValues(const Tile& tile, const Weighted<kIndex>& patch,
                             const float (&inverses)[kTile], char* values) {
   constexpr Layout kLayout = kLayouts[kIndex];
   const int down = PatchRow(), across = PatchColumn();
@@ -177,7 +186,7 @@ __device__ void WriteValues(const Tile& tile, const TilePatch& patch,
   const auto narrowed = [&](int line) {
     const auto scaled = [&](int step) {
       const int i = kLayout.transposed ? step : line, j = kLayout.transposed ? line : step;
-      return patch.For<kIndex>(i, j) * inverse[kLayout.columns == 1 ? j : i];
+      return patch.At(i, j) * inverse[kLayout.columns == 1 ? j : i];
     };
     const auto pair = [&](int step) { return Narrow(scaled(step), scaled(step + 1)); };
     return uint2{pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
@@ -214,35 +223,39 @@ __device__ void RaiseMaxima(const Tile& tile, const Maxima<kIndex>& found, unsig
 
 // The first pass, for blocks that span tiles. The maxima must start as zeros.
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
-    ltblas_find_maxima(const char* x, int rows, int columns, const float* weights,
-                       unsigned* first_maxima, unsigned* second_maxima) {
+    ltblas_find_maxima(const char* x, int rows, int columns, const float* first_weights,
+                       const float* second_weights, unsigned* first_maxima,
+                       unsigned* second_maxima) {
   __shared__ Maxima<0> first;
   __shared__ Maxima<kLast> second;
   const Tile tile(blockIdx.x, rows, columns);
-  const TilePatch patch(x, weights, tile);
-  if constexpr (kLayouts[0].has_maxima) first.Find(patch);
-  if constexpr (kLast && kLayouts[kLast].has_maxima) second.Find(patch);
+  const TilePatch patch(x, tile);
+  if constexpr (kLayouts[0].has_maxima) first.Find({patch, first_weights, tile});
+  if constexpr (kLast && kLayouts[kLast].has_maxima) second.Find({patch, second_weights, tile});
   __syncthreads();
   RaiseMaxima(tile, first, first_maxima);
   if constexpr (kLast) RaiseMaxima(tile, second, second_maxima);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
-    ltblas_quantize(const char* x, int rows, int columns, const float* weights,
-                    const unsigned* first_maxima, const unsigned* second_maxima, char* first_values,
-                    char* second_values, float* first_scales, float* second_scales) {
+    ltblas_quantize(const char* x, int rows, int columns, const float* first_weights,
+                    const float* second_weights, const unsigned* first_maxima,
+                    const unsigned* second_maxima, char* first_values, char* second_values,
+                    float* first_scales, float* second_scales) {
   __shared__ Maxima<0> first;
   __shared__ Maxima<kLast> second;
   __shared__ float inverses[kLayoutCount][kTile];
   // Backwards, since the end of x is what was touched last, and so is still in L2.
   const Tile tile(gridDim.x - 1 - blockIdx.x, rows, columns);
-  const TilePatch patch(x, weights, tile);
-  if constexpr (!kLayouts[0].has_maxima) first.Find(patch);
-  if constexpr (kLast && !kLayouts[kLast].has_maxima) second.Find(patch);
+  const TilePatch patch(x, tile);
+  const Weighted<0> for_first(patch, first_weights, tile);
+  const Weighted<kLast> for_second(patch, kLast ? second_weights : first_weights, tile);
+  if constexpr (!kLayouts[0].has_maxima) first.Find(for_first);
+  if constexpr (kLast && !kLayouts[kLast].has_maxima) second.Find(for_second);
   if constexpr (!kLayouts[0].has_maxima || !kLayouts[kLast].has_maxima) __syncthreads();
   WriteScales(tile, first, first_maxima, first_scales, inverses[0]);
   if constexpr (kLast) WriteScales(tile, second, second_maxima, second_scales, inverses[kLast]);
   __syncthreads();
-  WriteValues<0>(tile, patch, inverses[0], first_values);
-  if constexpr (kLast) WriteValues<kLast>(tile, patch, inverses[kLast], second_values);
+  WriteValues<0>(tile, for_first, inverses[0], first_values);
+  if constexpr (kLast) WriteValues<kLast>(tile, for_second, inverses[kLast], second_values);
 }

@@ -57,7 +57,8 @@ std::string QuantizeSource(const QuantizeVariant& variant) {
 }
 
 void LaunchFindMaxima(int device, const QuantizeProblem& problem, const void* x,
-                      const void* weights, void* const (&maxima)[2], driver::CUstream stream) {
+                      const void* const (&weights)[2], void* const (&maxima)[2],
+                      driver::CUstream stream) {
   Require(!problem.variant.HoldsRows(), "its layout has no maxima");
   // A call may come during graph capture.
   const driver::RelaxedCapture relaxed;
@@ -67,7 +68,8 @@ void LaunchFindMaxima(int device, const QuantizeProblem& problem, const void* x,
     const size_t bytes = problem.Scales(problem.variant.layout(i)) * sizeof(float);
     driver::Call(driver::Get().cuMemsetD8Async, driver::Address(maxima[i]), 0, bytes, stream);
   }
-  LaunchOnTiles(kernels->find_maxima, problem, stream, x, weights, maxima[0], maxima[1]);
+  LaunchOnTiles(kernels->find_maxima, problem, stream, x, weights[0], weights[1], maxima[0],
+                maxima[1]);
 }
 
 void LaunchQuantize(int device, const QuantizeProblem& problem, const QuantizeBuffers& buffers,
@@ -76,8 +78,8 @@ void LaunchQuantize(int device, const QuantizeProblem& problem, const QuantizeBu
   const driver::CUfunction kernel = KernelsFor(device, problem.variant)->quantize;
   if (problem.variant.HoldsRows()) return LaunchOnRows(kernel, problem, stream, buffers);
   const auto& [x, weights, maxima, values, scales] = buffers;
-  LaunchOnTiles(kernel, problem, stream, x, weights, maxima[0], maxima[1], values[0], values[1],
-                scales[0], scales[1]);
+  LaunchOnTiles(kernel, problem, stream, x, weights[0], weights[1], maxima[0], maxima[1], values[0],
+                values[1], scales[0], scales[1]);
 }
 
 }  // namespace ltblas

@@ -43,7 +43,6 @@ void QuantizeProblem::Validate() const {
   Require(TraitsOf(variant.output_type).bytes == 1, "the output must have 8 bits");
   Require(batch > 0 && rows > 0 && columns > 0, "the input is empty");
   Require(rows <= kMaxLength && columns <= kMaxLength, "a dimension is beyond 32 bits");
-  Require(!variant.second || !variant.first.weighted, "only the last layout can be weighted");
   if (variant.HoldsRows()) {
     Require(columns <= kLongestHeldRow, "a row of over ", kLongestHeldRow, " needs its maxima");
     Narrow<int32_t>(Scales(variant.first), "the number of rows");
@@ -58,9 +57,8 @@ std::string QuantizeProblem::Describe() const {
                 TraitsOf(variant.output_type).name);
 }
 
-int64_t QuantizeProblem::weights() const {
-  const QuantizeLayout& last = variant.layout(variant.layout_count() - 1);
-  return last.weighted ? MultiplyAdd(batch, last.transposed ? rows : columns, 0) : 0;
+int64_t QuantizeProblem::Weights(const QuantizeLayout& layout) const {
+  return MultiplyAdd(batch, layout.transposed ? rows : columns, 0);
 }
 
 int64_t QuantizeProblem::Blocks(int64_t row_extent, int64_t column_extent) const {

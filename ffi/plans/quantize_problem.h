@@ -57,8 +57,7 @@ struct QuantizeProblem {
 
   int64_t elements() const { return Blocks(1, 1); }
   int64_t tiles() const { return Blocks(kQuantizeTile, kQuantizeTile); }
-  // Zero unless the last layout is weighted. The first of two never is.
-  int64_t weights() const;
+  int64_t Weights(const QuantizeLayout& layout) const;
   int64_t Scales(const QuantizeLayout& layout) const { return Blocks(layout.rows, layout.columns); }
 
  private:
@@ -68,7 +67,7 @@ struct QuantizeProblem {
 // Addresses for one launch, by layout; null where there is no such array.
 struct QuantizeBuffers {
   const void* x = nullptr;
-  const void* weights = nullptr;
+  const void* weights[2] = {};
   const void* maxima[2] = {};
   void* values[2] = {};
   void* scales[2] = {};

@@ -5,8 +5,11 @@ their order and their type, and it looks inside objects that are not pytrees.
 """
 
 import collections
+import contextlib
+import itertools
+import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -16,6 +19,8 @@ _OPAQUE = (
     *(jax.Array, jax.core.Tracer, np.ndarray, np.generic, str, bytes, int, float, types.NoneType),
     *(type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType),
 )
+_SCALARS = frozenset((str, bytes, int, float, bool, types.NoneType))
+_LOST = object()
 # Objects that are not pytrees can lead to most of the process. A tracer that lies deeper than this
 # stays where it is, and JAX raises when it is used.
 _MOST_PLAIN_OBJECTS = 8
@@ -33,9 +38,28 @@ def replaced_in(tree: Any, is_wanted: Callable[[Any], bool], replace: Callable[[
     return _Walk(is_wanted, replace).visit(tree, 0)
 
 
+@contextlib.contextmanager
+def restoring_on_failure(tree: Any, is_lost: Callable[[Any], bool]) -> Iterator[None]:
+    """After an exception, a place that holds what is lost gets its earlier value back."""
+    before = _Walk(lambda _: False, lambda x: x)
+    before.visit(tree, 0)
+    try:
+        yield
+    except BaseException:
+        _Walk(is_lost, lambda _: _LOST, before.places).visit(tree, 0)
+        raise
+
+
 class _Walk:
-    def __init__(self, is_wanted: Callable[[Any], bool], replace: Callable[[Any], Any]) -> None:
+    def __init__(
+        self,
+        is_wanted: Callable[[Any], bool],
+        replace: Callable[[Any], Any],
+        places: dict[Any, Any] | None = None,
+    ) -> None:
         self._is_wanted, self._replace = is_wanted, replace
+        # What each attribute and item held when it was first seen.
+        self.places = places or {}
         # It holds each object too, so that no other can take its id.
         self._seen: dict[int, tuple[Any, Any]] = {}
         self._changes = 0
@@ -55,6 +79,8 @@ class _Walk:
         return new
 
     def _inside(self, x: Any, depth: int) -> Any:
+        if _holds_only_scalars(x):
+            return x
         is_pytree = isinstance(x, dict) or jax.tree_util.is_tree_node(type(x))
         if (depth := depth + (not is_pytree)) > _MOST_PLAIN_OBJECTS:
             return x
@@ -67,17 +93,34 @@ class _Walk:
                 old = object.__getattribute__(x, name)
             except (AttributeError, ValueError):
                 continue
-            if (new := self.visit(old, depth)) is not old:
+            if (new := self._held(x, name, old, depth)) is not old:
                 object.__setattr__(x, name, new)
         if isinstance(x, dict | list | collections.deque):
             for key, old in list(x.items() if isinstance(x, dict) else enumerate(x)):
-                if (new := self.visit(old, depth)) is not old:
+                if (new := self._held(x, (key,), old, depth)) is not old:
                     x[key] = new
+        if isinstance(x, dict | set):
+            self._replace_keys(x, depth)
+        if isinstance(x, dict | set | list | collections.deque):
             return x
-        return self._rebuilt(x, depth) if is_pytree or isinstance(x, tuple) else x
+        return self._rebuilt(x, depth) if is_pytree or isinstance(x, tuple | frozenset) else x
+
+    def _held(self, owner: Any, place: Any, old: Any, depth: int) -> Any:
+        earlier = self.places.setdefault((id(owner), place), old)
+        return earlier if (new := self.visit(old, depth)) is _LOST else new
+
+    def _replace_keys(self, x: dict[Any, Any] | set[Any], depth: int) -> None:
+        keys = [self.visit(key, depth) for key in list(x)]
+        if not all(map(operator.is_, keys, x)):
+            contents: Any = (
+                dict(zip(keys, x.values(), strict=True)) if isinstance(x, dict) else keys
+            )
+            x.clear()
+            x.update(contents)
 
     def _rebuilt(self, x: Any, depth: int) -> Any:
-        if isinstance(x, tuple) and not jax.tree_util.is_tree_node(type(x)):
+        base: Any = frozenset if isinstance(x, frozenset) else tuple
+        if type(x) is tuple or not jax.tree_util.is_tree_node(type(x)):
             children, structure = list(x), None
         else:
             children, structure = jax.tree.flatten(x, lambda each: each is not x)
@@ -85,7 +128,22 @@ class _Walk:
         new = [self.visit(child, depth) for child in children]
         if self._changes == before:
             return x
-        return tuple.__new__(type(x), new) if structure is None else structure.unflatten(new)
+        if any(child is _LOST for child in new):
+            return _LOST
+        return base.__new__(type(x), new) if structure is None else structure.unflatten(new)
+
+
+def _holds_only_scalars(x: Any) -> bool:
+    """It says so at C's speed of a large one, such as a tokeniser's vocabulary or its merges."""
+    if type(x) not in (dict, list, tuple, set, frozenset) or len(x) < 64:
+        return False
+    for items in (x, x.values()) if type(x) is dict else (x,):
+        kinds = set(map(type, items))
+        if kinds <= {tuple, list}:
+            kinds = set(map(type, itertools.chain.from_iterable(items)))
+        if not kinds <= _SCALARS:
+            return False
+    return True
 
 
 def _attribute_names(x: Any) -> list[str]:

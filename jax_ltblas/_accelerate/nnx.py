@@ -36,7 +36,7 @@ def call_with_updates(
     # Whoever holds such an object has imported Flax.
     if (nnx := sys.modules.get("flax.nnx")) is None:
         return traced(lambda: f(*args, **kwargs))
-    return _Bridge(nnx).call(traced, lambda f, args, kwargs: f(*args, **kwargs), inputs)
+    return _Bridge(nnx).call(traced, lambda f, args, kwargs: f(*args, **kwargs), inputs, closure)
 
 
 class _Updates(NamedTuple):
@@ -54,31 +54,36 @@ class _Bridge:
     def is_node(self, x: Any) -> bool:
         return isinstance(x, self._nnx.Variable | self._nnx.Pytree)
 
-    def call(self, trace: Any, f: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
+    def call(self, trace: Any, f: Callable[..., Any], inputs: tuple[Any, ...], closure: Any) -> Any:
         nnx, nodes = self._nnx, found_in(inputs, self.is_node)
         if not nodes:
             return trace(lambda: f(*inputs))
         parts = self._parts(nodes)
-        orders = {path: list(names) for path, part in parts.items() if (names := _names(part))}
         made: list[Any] = []
+        # As the function left them, by their paths: the orders, and the caller's own containers.
+        orders: dict[Any, list[Any]] = {}
+        kept: dict[Any, Any] = {}
 
         def on_copies(pure: Any) -> _Updates:
             copies = nnx.from_tree(pure, ctxtag=_TAG, is_inner=True)
             copied_parts = self._parts(copies)
-            _put_in_order(copied_parts, orders)
+            _put_in_order(copied_parts, _orders(parts))
             before = list(map(self._snapshot, copies))
             back = list(copied_parts.values()), [parts[path] for path in copied_parts]
             # The copies stand in the caller's own containers, so that assignments reach those.
-            lent = self._swapped(inputs, nodes, copies)
+            lent, _ = self._swapped((inputs, closure), *back[::-1])
             try:
                 out = f(*lent)
             finally:
-                self._swapped(inputs, *back)
+                self._swapped((inputs, closure), *back)
             out = self._swapped(out, *back)
             states = list(map(self._changes, copies, before))
             reshaped = [copy for copy, state in zip(copies, states, strict=True) if state is None]
             given = set(map(id, parts.values()))
             made.extend(x for x in found_in((out, inputs), self.is_node) if id(x) not in given)
+            left, originals = self._parts([*copies, *made]), _by_id(*back)
+            orders.update(_orders(left))
+            kept.update({path: originals[id(x)] for path, x in left.items() if id(x) in originals})
             return _Updates(states, nnx.to_tree((reshaped, made), ctxtag=_TAG), out)
 
         with nnx.update_context(_TAG):
@@ -90,18 +95,39 @@ class _Bridge:
                 # halfway through a new structure, would leave the model without its attributes.
                 nnx.update([node], nnx.state([node], graph=True) if state is None else state)
             _, remade = nnx.from_tree(packed, ctxtag=_TAG, is_inner=False)
-        if any(state is None for state in states):
-            _put_in_order(self._parts(nodes), orders)
+        self._put_back(self._parts([*nodes, *remade]), kept)
+        _put_in_order(self._parts([*nodes, *remade]), orders)
         return self._swapped((out, inputs), made, remade)[0]
 
     def _swapped(self, tree: Any, old: Sequence[Any], new: Sequence[Any]) -> Any:
-        by_id = dict(zip(map(id, old), new, strict=True))
+        by_id = _by_id(old, new)
         return replaced_in(tree, self.is_node, lambda node: by_id.get(id(node), node))
 
+    def _put_back(self, parts: Mapping[Any, Any], kept: Mapping[Any, Any]) -> None:
+        """Flax replaces a container that it rebuilds, and the caller may hold the old one."""
+        stale = {
+            id(part): (part, kept[path])
+            for path, part in parts.items()
+            if not self.is_node(part) and kept.get(path, part) is not part
+        }
+        for part, original in stale.values():
+            original.clear()
+            (original.update if isinstance(original, dict) else original.extend)(part)
+        for holder in [*parts.values(), *kept.values()] if stale else ():
+            replaced_in(
+                holder if isinstance(holder, list) else _names(holder),
+                lambda x: id(x) in stale or self.is_node(x),
+                lambda x: stale.get(id(x), (x, x))[1],
+            )
+
     def _parts(self, nodes: Sequence[Any]) -> dict[Any, Any]:
-        """Every module, variable and dictionary in them, by its path."""
+        """Every module, variable, list and dictionary in them, by its path."""
         parts = self._nnx.iter_graph(list(nodes), graph=True)
-        return {path: part for path, part in parts if isinstance(part, dict) or self.is_node(part)}
+        return {
+            path: part
+            for path, part in parts
+            if isinstance(part, dict | list) or self.is_node(part)
+        }
 
     def _snapshot(self, node: Any) -> tuple[Any, dict[Any, Any]]:
         structure, state = self._nnx.split([node], graph=True)
@@ -119,6 +145,14 @@ class _Bridge:
         )
 
 
+def _by_id(old: Sequence[Any], new: Sequence[Any]) -> dict[int, Any]:
+    return dict(zip(map(id, old), new, strict=True))
+
+
+def _orders(parts: Mapping[Any, Any]) -> dict[Any, list[Any]]:
+    return {path: list(_names(part)) for path, part in parts.items()}
+
+
 def _names(part: Any) -> dict[Any, Any]:
     return part if isinstance(part, dict) else getattr(part, "__dict__", {})
 
@@ -127,6 +161,7 @@ def _put_in_order(parts: Mapping[Any, Any], orders: Mapping[Any, Sequence[Any]])
     """Flax sorts what it rebuilds, which would reorder a loop over a dictionary of layers."""
     for path, part in parts.items():
         names = _names(part)
-        for name in dict.fromkeys([*orders.get(path, ()), *names]):
-            if name in names:
+        order = [name for name in dict.fromkeys([*orders.get(path, ()), *names]) if name in names]
+        if order != list(names):
+            for name in order:
                 names[name] = names.pop(name)

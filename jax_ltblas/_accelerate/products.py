@@ -10,12 +10,13 @@ from jax.extend.core import JaxprEqn
 
 from jax_ltblas._accelerate.activations import find_activation
 from jax_ltblas._core import jax_internals
-from jax_ltblas._core.dtypes import allowing
+from jax_ltblas._core.dtypes import allowing, is_fp8
 from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._core.graph import Graph, without_dead
 from jax_ltblas._core.options import Options
 from jax_ltblas._ops.matmul.arithmetic import arithmetic_of
 from jax_ltblas._ops.matmul.labelling import Request, label_dot_general
+from jax_ltblas._ops.matmul.plain import plain_product
 from jax_ltblas._ops.matmul.primitive import bind_product
 from jax_ltblas._ops.matmul.problem import Problem
 from jax_ltblas._ops.matmul.product import Activation, Terms
@@ -114,7 +115,7 @@ def _bias_of(graph: Graph, step: JaxprEqn, chain: _Chain) -> _Bias | None:
 
 
 def _route(chain: _Chain, options: Options) -> list[JaxprEqn] | None:
-    """None where cuBLASLt has no such arithmetic."""
+    """None where cuBLASLt has no such arithmetic, and XLA's is accurate."""
     params, aval = chain.dot.params, chain.result.aval
     request = Request(
         params["precision"] or jax_internals.resolve_precision("default"),
@@ -124,7 +125,14 @@ def _route(chain: _Chain, options: Options) -> list[JaxprEqn] | None:
 
     def routed(lhs: jax.Array, rhs: jax.Array, *bias: jax.Array) -> list[jax.Array]:
         product = label_dot_general(lhs, rhs, params["dimension_numbers"], request).product
-        arithmetic_of(Problem.of(product, (lhs, rhs), (range(lhs.ndim), range(rhs.ndim))))
+        has_handler = True
+        try:
+            arithmetic_of(Problem.of(product, (lhs, rhs), (range(lhs.ndim), range(rhs.ndim))))
+        except UnsupportedError:
+            if not (is_fp8(lhs.dtype) and is_fp8(rhs.dtype)):
+                raise
+            # Left as it is, XLA would sum it in FP8's short accumulator.
+            has_handler = False
         out = tuple(product.out[axis] for axis in chain.permutation or range(aval.ndim))
         product = product.replace(
             out=out,
@@ -133,7 +141,10 @@ def _route(chain: _Chain, options: Options) -> list[JaxprEqn] | None:
             activation=chain.activation,
         )
         rows = (lax.squeeze(x, [axis for axis, n in enumerate(x.shape) if n == 1]) for x in bias)
-        (result,) = bind_product(product, options, lhs, rhs, *rows)
+        if has_handler:
+            (result,) = bind_product(product, options, lhs, rhs, *rows)
+        else:
+            (result,) = plain_product(lhs, rhs, *rows, product=product)
         return [jax_internals.with_weak_type(result, aval.dtype, aval.weak_type)]
 
     operands = [*chain.dot.invars, *([chain.bias.atom] if chain.bias else [])]

@@ -9,7 +9,7 @@ import jax
 from jax.extend import linear_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
-from jax_ltblas._accelerate.containers import found_in, replaced_in
+from jax_ltblas._accelerate.containers import found_in, replaced_in, restoring_on_failure
 from jax_ltblas._accelerate.inverses import with_inverses_routed
 from jax_ltblas._accelerate.products import with_products_routed
 from jax_ltblas._core import jax_internals
@@ -35,15 +35,19 @@ def run_rewritten(options: Options, function: Callable[[], T], reachable: Any = 
     result: Any = None
     traced: list[Any] = []
 
+    def is_inner(x: Any) -> bool:
+        return _is_tracer(x) and id(x) not in outer
+
     def traced_arrays() -> list[Any]:
         nonlocal result, traced
         result = function()
-        traced = [x for x in found_in((result, reachable), _is_tracer) if id(x) not in outer]
+        traced = found_in((result, reachable), is_inner)
         return traced
 
-    program = _rewrite(jax.make_jaxpr(traced_arrays)(), options)
-    # `jaxpr_as_fun` would switch `jax_debug_nans` off.
-    arrays = jax.core.eval_jaxpr(program.jaxpr, program.consts)
+    with restoring_on_failure(reachable, is_inner):
+        program = _rewrite(jax.make_jaxpr(traced_arrays)(), options)
+        # `jaxpr_as_fun` would switch `jax_debug_nans` off.
+        arrays = jax.core.eval_jaxpr(program.jaxpr, program.consts)
     values = dict(zip(map(id, traced), arrays, strict=True))
     return replaced_in((result, reachable), _is_tracer, lambda x: values.get(id(x), x))[0]
 

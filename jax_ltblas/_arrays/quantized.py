@@ -68,14 +68,14 @@ class Quantized:
     @property
     def values(self) -> jax.Array:
         """In logical order."""
+        guarded_scale(self._values, self._scale, self._learns_scale)
         return self._logical(self._values)
 
     @property
     def scale(self) -> jax.Array:
         """In logical order, with an axis for the rows and one for the columns."""
-        return (
-            self._logical(self._scale) if self._rank > 1 else _viewed(jnp.atleast_2d, self._scale)
-        )
+        scale = guarded_scale(self._values, self._scale, self._learns_scale)
+        return self._logical(scale) if self._rank > 1 else _viewed(jnp.atleast_2d, scale)
 
     @property
     def block(self) -> Block:

@@ -14,6 +14,8 @@ from jax_ltblas._choice.task import Candidate, Computation, Estimate, Rule
 STACK_MARK = "; from a stack"
 # What an estimate must promise, to allow for its error. The host's time varies most.
 _MARGIN, _HOST_MARGIN = 1.03, 1.25
+# A copy must be a larger share to count: beside a long product, XLA's freedom is worth as much.
+_COPY_MARGIN = 1.2
 
 
 class XlaPays(enum.Enum):
@@ -89,8 +91,8 @@ class Surroundings(NamedTuple):
         xla = self.xla_microseconds(estimate.xla)
         handler = self.handler_microseconds(estimate.handler, estimate.bare_arrays, _HOST_MARGIN)
         times = f"about {handler:.0f} µs against XLA's {xla:.0f}"
-        if _MARGIN * handler < xla:
-            saved = self._costing_xla(XlaPays.A_COPY) - self._to_copy(estimate.bare_arrays)
+        saved = self._costing_xla(XlaPays.A_COPY) - self._to_copy(estimate.bare_arrays)
+        if (_COPY_MARGIN if saved else _MARGIN) * handler < xla:
             copies = f"XLA would copy an operand out of its stack, so the handler takes {times}"
             return Rule(True, copies if saved else estimate.reason)
         if _MARGIN * estimate.handler >= estimate.xla and not self.stacked:

@@ -1,10 +1,11 @@
 """Follows the values of the program that is being lowered, through calls, as XLA will see them."""
 
+import collections
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from jax_ltblas._core import jax_internals
 from jax_ltblas._core.graph import Graph
@@ -141,3 +142,22 @@ def step_being_lowered(primitive: Any) -> Step | None:
     for equation, jaxpr in reversed(jax_internals.equations_being_lowered()):
         step = Step(Scope(jaxpr, step), equation)
     return step if step and step.equation.primitive is primitive else None
+
+
+def steps_sharing_lowering(step: Step, cache: dict[Any, Any]) -> list[Step]:
+    """It first, and then the same step in every call of its function, which JAX lowers once."""
+    whole = step.scope
+    while whole.holder:
+        whole = whole.holder.scope
+    if (key := ("steps", id(whole.jaxpr))) not in cache:
+        cache[key] = collections.defaultdict(list)
+        for each in _all_steps(whole):
+            cache[key][each.equation].append(each)
+    return [step, *cache[key][step.equation]]
+
+
+def _all_steps(scope: Scope) -> Iterator[Step]:
+    for equation in scope.jaxpr.eqns:
+        yield (step := Step(scope, equation))
+        for inner in jaxprs_in_params(equation.params):
+            yield from _all_steps(Scope(inner, step))

@@ -14,7 +14,7 @@ from jax_ltblas._core import jax_internals, jax_partitioner
 from jax_ltblas._core.dtypes import allowing
 from jax_ltblas._core.errors import TuningMissError, UnsupportedError
 from jax_ltblas._primitive.decider import Decider
-from jax_ltblas._primitive.flow import step_being_lowered
+from jax_ltblas._primitive.flow import step_being_lowered, steps_sharing_lowering
 from jax_ltblas._primitive.neighbours import neighbours_of
 from jax_ltblas._primitive.operation import Operation, Origin, Site
 from jax_ltblas._primitive.partitioning import Partitioner
@@ -37,7 +37,8 @@ def lower(
 ) -> Sequence[ir.Value]:
     stored = [look_through_transposes(value) for value in values]
     step = step_being_lowered(ctx.primitive)
-    widened = map(is_widened_fp8, step.operands) if step else [False] * len(values)
+    uses = steps_sharing_lowering(step, jax_internals.module_cache(ctx)) if step else []
+    widened = [any(is_widened_fp8(use.operands[i]) for use in uses) for i in range(len(values))]
     origins = [
         Origin(order, belongs_to_caller(x), is_donated(x), is_widened)
         for (x, order), is_widened in zip(stored, widened, strict=True)
@@ -60,7 +61,9 @@ def lower(
         if reason := _reason_for_xla(ctx, options.implementation):
             return Choice(reason)
         decider.target = target.current_target(ctx.primitive)
-        if site.hopeless and options.implementation != "ffi":
+        # XLA would choose its FP8 kernel by timing.
+        must_repeat = options.deterministic and any(widened)
+        if site.hopeless and is_free_to_choose and not must_repeat:
             return Choice(site.hopeless)
         is_symbolic = not all(isinstance(n, int) for aval in ctx.avals_in for n in aval.shape)
         if step and not is_symbolic and not jax_internals.is_exporting(ctx):

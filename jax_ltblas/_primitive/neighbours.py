@@ -30,7 +30,10 @@ def _before(value: Value, order: tuple[int, ...], is_factor: bool) -> Neighbour 
     """A slice, or a stored array converted. Other makers write the operand for free."""
     maker, true_order = _behind_relabelling(value)
     if maker and maker.name in slices.TAKING:
-        return slices.taken(maker, is_factor, is_as_stored=true_order == order)
+        # XLA copies a slice of a slice, as in a loop that is unrolled.
+        outer, _ = _behind_relabelling(maker.operands[0])
+        is_nested = outer is not None and outer.name == "dynamic_slice"
+        return slices.taken(maker, is_factor, is_as_stored=true_order == order and not is_nested)
     if maker and maker.name == _CONVERT and not maker.operands[0].is_literal:
         source, _ = _behind_relabelling(maker.operands[0])
         if source is None:

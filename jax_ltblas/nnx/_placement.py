@@ -35,7 +35,7 @@ def frozen_variable(layer: Any, frozen: Quantized | Sparse) -> nnx.Variable:
         lengths = zip(*(leaf.shape for leaf in jax.tree.leaves(frozen)), strict=False)
         pairs = zip(names, lengths, strict=True)
         kept["out_sharding"] = tuple(
-            name if len(set(sizes)) == 1 else None for name, sizes in pairs
+            name if _splits_all(sharding, name, sizes) else None for name, sizes in pairs
         )
     for name, value in kept.items():
         variable.set_metadata(name, value)
@@ -48,9 +48,17 @@ def _stored_names(layer: Any, dense: Sequence[Any], frozen: Quantized | Sparse) 
     names = [*dense, *[None] * (rank - len(dense))]
     inputs = rank - np.size(layer.out_features)
     stack = inputs - np.size(layer.in_features)
-    if isinstance(frozen, Sparse):
+    if isinstance(frozen, Sparse) and frozen._storage.compression:
         return [*names[:stack], None, None]
-    return [*names[:stack], _merged(names[inputs:]), _merged(names[stack:inputs])]
+    matrix = [_merged(names[stack:inputs]), _merged(names[inputs:])]
+    return [*names[:stack], *(matrix if isinstance(frozen, Sparse) else matrix[::-1])]
+
+
+def _splits_all(sharding: Any, name: Any, lengths: Sequence[int]) -> bool:
+    """`name` may be a logical one, which no mesh knows."""
+    sizes = sharding.mesh.shape if isinstance(sharding, jax.NamedSharding) else {}
+    parts = math.prod(sizes.get(axis, max(lengths)) for axis in _flat(name))
+    return len(set(lengths)) == 1 or all(length % parts == 0 for length in lengths)
 
 
 def _flat(name: Any) -> tuple[str, ...]:

@@ -24,10 +24,8 @@ int main() {
   Check(problem.Scales(problem.variant.first) == 3 * 130 * 3);
   Check(problem.Scales(*problem.variant.second) == 3 * 257);
   Check(problem.variant.Definitions().ends_with("LAYOUTS {1,128,0,1,0,0},{0,1,1,0,1,0}\n"));
-  QuantizeProblem weighted = Odd();
-  weighted.variant.second->weighted = true;
-  Check(problem.weights() == 0 && weighted.weights() == 3 * 130);
-  Check(Refused("only the last", [](auto& p) { p.variant.first.weighted = true; }));
+  Check(problem.Weights(problem.variant.first) == 3 * 257);
+  Check(problem.Weights(*problem.variant.second) == 3 * 130);
   Check(Refused("8 bits", [](auto& p) { p.variant.output_type = ElementType::kF16; }));
   Check(Refused("one element", [](auto& p) { p.variant.first.columns = 1; }));
   Check(Refused("needs its maxima", [](auto& p) { p.variant.second->has_maxima = false; }));

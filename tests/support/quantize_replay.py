@@ -42,11 +42,11 @@ def _quantized(call, layout, x, maxima):
 def replay_quantize(listed, target, call, operands, types):
     x, *given = listed(call, operands[0]), *operands[1:]
     assert (x.shape, x.dtype.name) == ((call.batch, call.rows, call.columns), call.input_type)
-    x, results = x.astype("float32"), []
-    weights = given.pop(0) if call.layouts[-1].weighted else None
-    for layout in call.layouts:
+    whole, results = x.astype("float32"), []
+    all_weights = [given.pop(0) if layout.weighted else None for layout in call.layouts]
+    for layout, weights in zip(call.layouts, all_weights, strict=True):
+        x = whole
         if layout.weighted:
-            assert layout is call.layouts[-1]
             x = x * (weights[:, :, None] if layout.transposed else weights[:, None, :])
         assert layout.has_maxima or 0 not in layout[:2] or call.layouts == (HELD_ROWS,)
         if target == "ltblas_find_maxima":

@@ -96,12 +96,18 @@ def reference_step(recipe, x, w, dy, evens_out_tokens=True):
         "fp8_block": (E4M3, E4M3, ALONG_ROW, SQUARE),
         "int8_row": (INT8, INT8, ROW, COLUMN),
     }[recipe]
-    sizes = np.ones((*x.shape[:-1], 1), "float32")
-    if evens_out_tokens and left != TENSOR:
-        sizes[..., 0] = token_sizes(jnp.asarray(x), (x.ndim - 1,), 1, resolve_options("xla"))
-    even_x, even_dy = wide(x) / np.where(sizes, sizes, 1), wide(dy) * sizes
+
+    def evened(lines, cotangent, has_line_scales):
+        sizes = np.ones((*lines.shape[:-1], 1), "float32")
+        if evens_out_tokens and has_line_scales:
+            options = resolve_options("xla")
+            sizes[..., 0] = token_sizes(jnp.asarray(lines), (lines.ndim - 1,), 1, options)
+        return wide(lines) / np.where(sizes, sizes, 1), wide(cotangent) * sizes
+
+    even_x, even_dy = evened(x, dy, left != TENSOR)
+    even_wt, even_dyt = evened(w.mT, dy.mT, right == COLUMN)
     return (
         rounded(x, dtype, left) @ rounded(w, dtype, right),
-        rounded(dy, dy_dtype, left) @ rounded(w.mT, dtype, right),
+        rounded(even_dyt.mT, dy_dtype, left) @ rounded(even_wt, dtype, right),
         (rounded(even_dy.mT, dy_dtype, left) @ rounded(even_x, dtype, right)).mT,
     )

@@ -10,6 +10,7 @@ import numpy as np
 from jax_ltblas._runtime.extension import scale_attributes, workspace_result
 
 # NVIDIA's advice for Hopper; no algorithm is allowed more.
+VAST_ROW_BYTES = 2**31
 MAX_WORKSPACE_BYTES = 32 * 2**20
 
 
@@ -64,7 +65,7 @@ class MatmulCall:
         """Some versions of cuBLAS have an algorithm that misaddresses rows of 2 GiB."""
         types = self.input_type, self.input_type, self.output_type
         pairs = zip((self.a, self.b, self.d), types, strict=True)
-        return any(x.leading * np.dtype(name).itemsize >= 2**31 for x, name in pairs)
+        return any(x.leading * np.dtype(name).itemsize >= VAST_ROW_BYTES for x, name in pairs)
 
     def attributes(self) -> dict[str, Any]:
         left_out = ("a", "b", "d", "batch", "bias_stride") if self.batch_axes else ()

@@ -1,17 +1,19 @@
 """A product in plain JAX: its meaning, and what runs wherever the handlers do not."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ltblas._core.dtypes import BF16, F32, I8, I32, is_fp8, is_real_float
+from jax_ltblas._core.dtypes import BF16, F16, F32, I8, I32, is_fp8, is_real_float
+from jax_ltblas._ops.matmul.call import VAST_ROW_BYTES
 from jax_ltblas._ops.matmul.epilogue import apply_epilogue
-from jax_ltblas._ops.matmul.product import DEFAULT, FP8_PRESETS, HIGHEST, Product, positions
+from jax_ltblas._ops.matmul.product import DEFAULT, FP8_PRESETS, HIGHEST, Labels, Product, positions
 
 _DEFAULT_PRESET = lax.DotAlgorithmPreset.DEFAULT
 _INT8_INSTRUCTION_DEPTH = 32
@@ -75,10 +77,39 @@ def _risks_faulty_int8_kernel(lhs: jax.Array, rhs: jax.Array, product: Product) 
     return is_tiny or k < _INT8_INSTRUCTION_DEPTH
 
 
+def _axis_of_vast_rows(lhs: jax.Array, rhs: jax.Array, product: Product) -> int | None:
+    """XLA can pick an algorithm of cuBLAS's that misaddresses them, and loses the GPU's context."""
+    sizes = dict(zip(product.lhs + product.rhs, lhs.shape + rhs.shape, strict=True))
+    if not all(isinstance(size, int) for size in sizes.values()):
+        return None
+    arrays = (product.lhs, lhs.dtype), (product.rhs, rhs.dtype), (product.out, product.dtype)
+    groups = product.contracted, product.lhs_free, product.rhs_free
+    for (labels, dtype), row in itertools.product(arrays, groups):
+        length = math.prod(sizes[label] for label in row)
+        has_several = math.prod(sizes[label] for label in labels) > length
+        if has_several and labels[-1] in row and length * dtype.itemsize >= VAST_ROW_BYTES:
+            return max(row, key=sizes.__getitem__)
+    return None
+
+
+def _in_halves(lhs: jax.Array, rhs: jax.Array, product: Product, label: int) -> jax.Array:
+    def halves(x: jax.Array, labels: Labels) -> Sequence[jax.Array]:
+        return jnp.array_split(x, 2, labels.index(label)) if label in labels else (x, x)
+
+    pairs = zip(halves(lhs, product.lhs), halves(rhs, product.rhs), strict=True)
+    if label in product.out:
+        return jnp.concatenate([_contract(*x, product) for x in pairs], product.out.index(label))
+    partial = product.replace(dtype=F32) if product.dtype in (F16, BF16) else product
+    first, second = (_contract(*pair, partial) for pair in pairs)
+    return (first + second).astype(product.dtype)
+
+
 def _contract(lhs: jax.Array, rhs: jax.Array, product: Product) -> jax.Array:
     if _risks_faulty_int8_kernel(lhs, rhs, product):
         sums = _contract(lhs.astype(F32), rhs.astype(F32), product.replace(dtype=F32))
         return sums.astype(I32).astype(product.dtype)
+    if (label := _axis_of_vast_rows(lhs, rhs, product)) is not None:
+        return _in_halves(lhs, rhs, product, label)
     if product.rhs_first:
         swapped = product.replace(lhs=product.rhs, rhs=product.lhs, rhs_first=False)
         return _contract(rhs, lhs, swapped)

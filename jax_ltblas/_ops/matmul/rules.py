@@ -67,7 +67,10 @@ def _narrow_lead(strategy: Strategy) -> tuple[str, float] | None:
     m, n, k = strategy.problem.mnk
     if not _is_16_bit(strategy) or not is_aligned(strategy) or _has_copies(strategy):
         return None
-    if min(m, n) >= 64 and k >= 512 and least_microseconds(strategy) < 35:
+    narrow, wide = sorted((m, n))
+    # XLA spreads a long K over the card better when there is little else to spread.
+    fills_card = narrow >= 64 or (narrow >= 16 and wide >= max(1024, k / 4))
+    if fills_card and k >= 384 and least_microseconds(strategy) < 35:
         return "cuBLASLt fills the card better on a product of middling size", 1.15
     return None
 
@@ -126,9 +129,10 @@ def _splits_k_unevenly(strategy: Strategy) -> bool:
         shortest, most_tiles = 1024, _PROCESSORS // 2
     else:
         return False
-    k = problem.mnk[2]
+    m, n, k = problem.mnk
     uneven = (k >= shortest and k % 64 != 0) or (k >= 32768 and k % 8192 != 0)
-    return uneven and _tiles(strategy) <= most_tiles
+    # XLA has a kernel of its own for a vector.
+    return uneven and (min(m, n) > 1 or k >= 32768) and _tiles(strategy) <= most_tiles
 
 
 def _is_small_weight_gradient(strategy: Strategy) -> bool:

@@ -63,7 +63,7 @@ def call_find_maxima(call: Call, x: jax.Array, *weights: jax.Array) -> Sequence[
 
 
 def call_quantize(call: Call, x: jax.Array, *rest: jax.Array) -> Sequence[jax.Array]:
-    """`(x, [weights], *maxima)` gives the values and the scale of each layout."""
+    """`(x, *weights, *maxima)` gives the values and the scale of each layout."""
     types = [each for layout in call.layouts for each in (call.values(layout), call.scale(layout))]
     return _custom_call("ltblas_quantize", call, [x, *rest], types)
 

@@ -25,7 +25,7 @@ def contest_of(problem: Problem, on_kernel: Candidate) -> OneWayContest:
     )
     quantization = Quantization(problem.dtype, 1, 1, layouts)
     operands = [Operand(problem.shape, problem.input_dtype, _DEVIATION)]
-    if axes := quantization.weighted_axes(3):
+    for axes in quantization.weighted_axes(3).values():
         operands.append(Operand(tuple(problem.shape[axis] for axis in axes), F32, 0.1, 1))
     operands += [
         Operand(scale_shape(problem.shape, each.extents), F32, _DEVIATION / 4, 4 * _DEVIATION)

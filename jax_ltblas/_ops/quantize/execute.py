@@ -1,5 +1,6 @@
 """Runs a quantisation on our kernels."""
 
+import itertools
 import math
 
 import jax
@@ -21,8 +22,9 @@ def execute(
     unmeasured = [each for layout, each in pairs if each.has_maxima and not layout.is_measured]
     first_pass = call._replace(layouts=tuple(unmeasured))
     supplied = iter(given)
-    weights = [next(supplied).reshape(call.batch, -1)] if call.layouts[-1].weighted else []
-    first_weights = weights * any(each.weighted for each in unmeasured)
+    with_weights = [each for each in call.layouts if each.weighted]
+    weights = [next(supplied).reshape(call.batch, -1) for _ in with_weights]
+    first_weights = itertools.compress(weights, (each in unmeasured for each in with_weights))
     found = iter(call_find_maxima(first_pass, x, *first_weights) if unmeasured else ())
     maxima = []
     for layout, each in pairs:

@@ -48,16 +48,14 @@ def for_mesh(
     )
 
     def restated(x: jax.Array, *weights: jax.Array) -> list[jax.Array]:
-        axes = quantization.weighted_axes(x.ndim) or ()
-        along = {place: inner[axis] for place, axis in enumerate(axes) if axis in inner}
-        weights = tuple(blocks.split_into_blocks(each, along) for each in weights)
-        x = blocks.split_into_blocks(x, inner)
-        maxima = [
-            block_maxima(weighted(x, weights[0], split) if each.is_weighted else x, each.extents)
-            for each in split.layouts
-            if each.is_measured
+        split_weights = [
+            blocks.split_into_blocks(each, {i: inner[a] for i, a in enumerate(axes) if a in inner})
+            for each, axes in zip(weights, quantization.weighted_axes(x.ndim).values(), strict=True)
         ]
-        results = bind(x, *weights, *maxima, quantization=split)
+        x = blocks.split_into_blocks(x, inner)
+        inputs = zip(split.layouts, weighted(x, iter(split_weights), split), strict=True)
+        maxima = [block_maxima(values, each.extents) for each, values in inputs if each.is_measured]
+        results = bind(x, *split_weights, *maxima, quantization=split)
         padded = quantization.result_shapes(blocks.in_whole_blocks(shape, inner))
         merged = map(jax.lax.reshape, results, padded)
         return list(map(blocks.cut_to, merged, quantization.result_shapes(shape)))
@@ -68,8 +66,7 @@ def for_mesh(
 def sharding_rule(avals: Sequence[Any], *, quantization: Quantization) -> ShardingRule:
     axes = tuple(range(avals[0].ndim))
     operands, results, whole = [axes], [], set[int]()
-    if (weighted_axes := quantization.weighted_axes(len(axes))) is not None:
-        operands.append(weighted_axes)
+    operands += quantization.weighted_axes(len(axes)).values()
     for layout in quantization.layouts:
         scaled = blocks.scaled_axes(axes, layout.extents)
         if layout.is_measured:

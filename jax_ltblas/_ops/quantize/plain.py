@@ -1,5 +1,7 @@
 """Quantising in plain JAX. The kernels in ffi/kernels take the same steps."""
 
+from collections.abc import Iterator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,17 +14,21 @@ from jax_ltblas._ops.quantize.quantization import Layout, Quantization
 
 
 def plain_quantize(x: jax.Array, *rest: jax.Array, quantization: Quantization) -> list[jax.Array]:
-    maxima, results = iter(rest[quantization.layouts[-1].is_weighted :]), []
-    for layout in quantization.layouts:
-        values = weighted(x, rest[0], quantization) if layout.is_weighted else x
-        largest = next(maxima) if layout.is_measured else block_maxima(values, layout.extents)
+    given, results = iter(rest), []
+    for layout, values in zip(quantization.layouts, weighted(x, given, quantization), strict=True):
+        largest = next(given) if layout.is_measured else block_maxima(values, layout.extents)
         results += _quantized(values, largest, layout, quantization)
     return results
 
 
-def weighted(x: jax.Array, weights: jax.Array, quantization: Quantization) -> jax.Array:
-    axes = quantization.weighted_axes(x.ndim) or ()
-    return x.astype(F32) * lax.broadcast_in_dim(weights, x.shape, axes)
+def weighted(
+    x: jax.Array, weights: Iterator[jax.Array], quantization: Quantization
+) -> list[jax.Array]:
+    """What each layout quantises."""
+    inputs = [x] * len(quantization.layouts)
+    for index, axes in quantization.weighted_axes(x.ndim).items():
+        inputs[index] = x.astype(F32) * lax.broadcast_in_dim(next(weights), x.shape, axes)
+    return inputs
 
 
 def block_maxima(x: jax.Array, extents: Extents) -> jax.Array:

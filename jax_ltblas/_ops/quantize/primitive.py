@@ -1,5 +1,6 @@
 """The quantising primitive, and its rules."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -70,11 +71,11 @@ def _drop_unused_layout(used: list[bool], *rest: Any) -> tuple[list[bool], Jaxpr
     quantization, needed = equation.params["quantization"], [True] * len(equation.invars)
     kept = [i for i in range(len(quantization.layouts)) if used[2 * i] or used[2 * i + 1]]
     if len(kept) < len(quantization.layouts) and not quantization.is_for_mesh:
-        (index,) = kept
+        (index,), with_weights = kept, quantization.weighted_axes(0)
         quantization = quantization.replace(layouts=(quantization.layouts[index],))
-        needed[1:] = [quantization.layouts[0].is_weighted] * len(needed[1:])
+        needed[1:] = [each == index for each in with_weights]
         equation = equation.replace(
-            invars=equation.invars[: sum(needed)],
+            invars=list(itertools.compress(equation.invars, needed)),
             outvars=equation.outvars[2 * index : 2 * index + 2],
             params={**equation.params, "quantization": quantization},
         )

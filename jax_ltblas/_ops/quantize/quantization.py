@@ -19,13 +19,12 @@ class Layout(NamedTuple):
     # Whether each block's largest magnitude is an operand, with its axes in the input's order.
     is_measured: bool = False
     # Whether x is first multiplied by a weight for each place along the copy's last group of axes.
-    # Only the last layout can be.
     is_weighted: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Quantization:
-    """`(x[*batch, *rows, *columns], [weights], *maxima) -> (values, scale)`, for each layout."""
+    """`(x[*batch, *rows, *columns], *weights, *maxima) -> (values, scale)`, for each layout."""
 
     dtype: np.dtype
     batch_rank: int
@@ -46,11 +45,14 @@ class Quantization:
         batch, rows, columns = self.groups(by_axis)
         return batch + columns + rows if swapped else batch + rows + columns
 
-    def weighted_axes(self, rank: int) -> tuple[int, ...] | None:
-        """Those of x that the weights have. None if there are no weights."""
+    def weighted_axes(self, rank: int) -> dict[int, tuple[int, ...]]:
+        """For each layout that has weights, by its place, the axes of x that they have."""
         batch, rows, columns = self.groups(range(rank))
-        last = self.layouts[-1]
-        return batch + (rows if last.swapped else columns) if last.is_weighted else None
+        return {
+            index: batch + (rows if layout.swapped else columns)
+            for index, layout in enumerate(self.layouts)
+            if layout.is_weighted
+        }
 
     def result_extents(self, layout: Layout) -> Extents:
         return self.ordered(layout.extents, layout.swapped)

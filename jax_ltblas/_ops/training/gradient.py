@@ -45,9 +45,9 @@ class Step(NamedTuple):
 
 
 def _quantized(
-    step: Step, x: jax.Array, array: Matrices, sums: str, *token_weights: jax.Array
+    step: Step, x: jax.Array, array: Matrices, sums: str, **weights: jax.Array
 ) -> list[Blocked]:
-    """For a sum over each of these groups, a copy that has that group last."""
+    """For a sum over each of these groups, a copy that has that group last, and any weights."""
     recipe, (rows, _) = step.recipe, tuple(array.order)
     is_cotangent, layouts = "k" not in array.order, []
     for summed in sums:
@@ -56,11 +56,13 @@ def _quantized(
         extents = along_merged(step.rank("b"), 1)
         for group in array.order:
             extents += along_merged(step.rank(group), recipe.terms if group == summed else lines)
-        is_weighted = summed == "m" and bool(token_weights)
-        layouts.append(Layout(simplified(x.shape, extents), summed == rows, False, is_weighted))
+        layouts.append(
+            Layout(simplified(x.shape, extents), summed == rows, False, summed in weights)
+        )
     dtype = recipe.cotangent_dtype if is_cotangent else recipe.dtype
     quantization = Quantization(dtype, step.rank("b"), step.rank(rows), tuple(layouts))
-    return quantized_copies(x, quantization, step.options, *token_weights)
+    in_order = (weights[summed] for summed in sums if summed in weights)
+    return quantized_copies(x, quantization, step.options, *in_order)
 
 
 def _multiplied(step: Step, result: Matrices, summed: str, **by_group: Blocked) -> jax.Array:
@@ -82,20 +84,30 @@ def trainable_product(step: Step, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
 
 def _forward(step: Step, lhs: jax.Array, rhs: jax.Array) -> tuple[jax.Array, tuple[Any, ...]]:
     """It saves only 8-bit copies, which come from the same read as those that it multiplies."""
-    sizes = []
-    if step.recipe.left_lines == 1 and step.rank("m"):
-        labels = step.labels("b" + step.lhs.order)
-        features, tokens = (positions(step.labels(group), labels) for group in "km")
-        sizes.append(token_sizes(lhs, features, len(tokens), step.options))
-    weights = (1 / jnp.where(each == 0, 1, each) for each in sizes)
-    left, saved_lhs = _quantized(step, lhs, step.lhs, "km", *weights)
-    right, saved_rhs = _quantized(step, rhs, step.rhs, "kn")
-    return _multiplied(step, step.out, "k", m=left, n=right), (saved_lhs, saved_rhs, *sizes)
+    left, saved_lhs, left_sizes = _with_lines_evened(step, lhs, step.lhs, "m")
+    right, saved_rhs, right_sizes = _with_lines_evened(step, rhs, step.rhs, "n")
+    saved = saved_lhs, saved_rhs, left_sizes | right_sizes
+    return _multiplied(step, step.out, "k", m=left, n=right), saved
+
+
+def _with_lines_evened(
+    step: Step, x: jax.Array, array: Matrices, lines: str
+) -> tuple[Blocked, Blocked, dict[str, jax.Array]]:
+    """Either operand's lines may be the tokens: `einsum` often puts activations on the right."""
+    sizes = {}
+    if (step.recipe.left_lines if lines == "m" else step.recipe.right_lines) == 1 and step.rank(
+        lines
+    ):
+        features = positions(step.labels("k"), step.labels("b" + array.order))
+        sizes[lines] = token_sizes(x, features, step.rank(lines), step.options)
+    weights = {group: 1 / jnp.where(each == 0, 1, each) for group, each in sizes.items()}
+    multiplied, saved = _quantized(step, x, array, "k" + lines, **weights)
+    return multiplied, saved, sizes
 
 
 def _backward(step: Step, saved: tuple[Any, ...], cotangent: jax.Array) -> tuple[jax.Array, ...]:
-    lhs, rhs, *sizes = saved
-    along_n, along_m = _quantized(step, cotangent, step.out, "nm", *sizes)
+    lhs, rhs, sizes = saved
+    along_n, along_m = _quantized(step, cotangent, step.out, "nm", **sizes)
     return (
         _multiplied(step, step.lhs, "n", m=along_n, k=rhs),
         _multiplied(step, step.rhs, "m", k=lhs, n=along_m),

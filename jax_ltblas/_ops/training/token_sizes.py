@@ -18,6 +18,8 @@ from jax_ltblas._ops.matmul.sums import sum_to
 
 # A token's bulk may be this many times the usual one before it counts as large.
 _SLACK = 2
+# And its largest value this many times the usual largest.
+_PEAK_SLACK = 16
 # So that no weighted value overflows.
 _LARGEST = 2.0**40
 _EXPONENT_BITS = 0x7F800000
@@ -40,9 +42,23 @@ def token_sizes(
     usual = jnp.expand_dims(_usual(bulk, tokens, options), tokens)
 
     sizes = jnp.minimum(jnp.maximum(bulk / (_SLACK * usual), 1), largest / usual)
+    sizes = jnp.maximum(sizes, _sizes_of_peaks(largest, tokens, options))
     sizes = jnp.clip(sizes, 1 / _LARGEST, _LARGEST)
     powers = lax.bitcast_convert_type(lax.bitcast_convert_type(sizes, I32) & _EXPONENT_BITS, F32)
     return jnp.where(largest == 0, 0, jnp.where(jnp.isfinite(bulk) & (bulk > 0), powers, 1))
+
+
+def _sizes_of_peaks(largest: jax.Array, tokens: tuple[int, ...], options: Options) -> jax.Array:
+    """For tokens that are large in only a few features; zero for the others.
+
+    Such a token often has a cotangent, which its whole factor would make swamp the others'. With
+    the square root, neither x nor dy loses more than that.
+    """
+    counts = jnp.isfinite(largest) & (largest > 0)
+    logs = _sum(jnp.log(jnp.where(counts, largest, 1)), tokens, options)
+    typical = jnp.expand_dims(jnp.exp(logs / counts.sum(tokens, I32).astype(F32)), tokens)
+    usual = jnp.expand_dims(_usual(largest, tokens, options), tokens)
+    return jnp.where(largest > _PEAK_SLACK * typical, jnp.sqrt(2 * largest / usual), 0)
 
 
 def _usual(bulk: jax.Array, tokens: tuple[int, ...], options: Options) -> jax.Array:
