@@ -60,6 +60,21 @@ def test_any_size(way, scaling, m, n, k):
     assert_exact_product(way, *operands(scaling, (m, k), (k, n)))
 
 
+@library_ways
+@pytest.mark.parametrize(("m", "n", "k"), [(16, 256, 2048), (1, 130, 2050), (200, 7, 2304)])
+def test_on_few_rows_xla_applies_row_scales(way, m, n, k):
+    (a, b), bias = operands("row", (m, k), (k, n)), small_integers((n,))
+
+    def layer(a, b, bias):
+        return lt.linear(a, b, bias, activation="relu", **F32)
+
+    with running(way):
+        y = np.asarray(jax.jit(layer)(a, b, bias))
+        (decision,) = lt.explain(layer, a, b, bias)
+    assert "scales and bias and relu left to XLA" in decision.reason
+    np.testing.assert_array_equal(y, np.maximum(dequantized(a) @ dequantized(b) + bias, 0))
+
+
 @every_way
 @pytest.mark.parametrize(
     ("a", "b"),

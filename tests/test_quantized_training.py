@@ -318,3 +318,12 @@ def test_tokens_that_are_large_in_a_few_features_spoil_no_row_of_dw(is_idle):
     exact = wide(x).T @ wide(dy)
     assert relative_error(dw, exact) < 0.03
     assert all(relative_error(dw[rows], exact[rows]) < 0.2 for rows in (slice(64), slice(64, None)))
+
+
+@pytest.mark.parametrize("recipe", ["int8_row", "fp8_row"])
+def test_a_token_that_is_almost_all_zeros_costs_the_others_nothing(recipe):
+    x, w, dy = normal((24, 4096)), normal((4096, 32)), normal((24, 32), seed=1)
+    x[0, 1:], x[0, 0] = 0, 2
+    with cpu():
+        dw = np.asarray(jax.jit(step(lt.quantized_dot_general(recipe)))(x, w, dy)[2])
+    assert relative_error(dw[0], (wide(x).T @ wide(dy))[0]) < 0.06

@@ -114,6 +114,12 @@ COPIED_FOR_ALL = {
     "converted": lambda x, stack: scanned(lambda x, w: lt.matmul(x, w.astype(x.dtype)))(
         x, stack.astype("float32")
     ),
+    "an index that data decides": lambda x, stack: lax.fori_loop(
+        0, 2, lambda i, x: lt.matmul(x, stack[jnp.where(x[0, 0] > 0, i, i + 1)]), x
+    ),
+    "a count from an unknown start": lambda x, stack: lax.fori_loop(
+        0, 2, lambda _, c: (lt.matmul(c[0], stack[c[1]]), c[1] + 1), (x, x[0, 0].astype(int))
+    ),
     "unrolled": scanned(lt.matmul, unroll=2),
     "a branch": scanned(lambda x, w: lax.cond(x[0, 0] > 0, lt.matmul, lambda x, _: x, x, w)),
 }
@@ -300,3 +306,38 @@ def test_tuning_times_the_copy(tmp_path):
         assert_close(jax.jit(f)(x, stack), jnp.roll(x, sum(range(1, LAYERS + 1)), 1))
     assert decision.implementation == outcome.implementation
     assert str(table) in decision.reason
+
+
+@pytest.mark.parametrize(("start", "barriers"), [(3, 1), (8, 0)])
+@pytest.mark.parametrize(
+    "cut", [lambda x, start: x[start:], lambda x, start: jnp.split(x, [start])[1]]
+)
+def test_no_handler_gets_an_unaligned_pointer(cut, start, barriers, behaving_as):
+    def f(x, flat):
+        return lt.matmul(x, cut(flat, start).reshape(WIDE, WIDE))
+
+    text = lower_for_cuda(f, shaped(16, WIDE), shaped(start + WIDE**2)).text
+    assert text.count("optimization_barrier") == barriers
+
+
+@pytest.mark.gpu
+def test_parameters_can_be_cut_from_one_flat_array():
+    x, w = small_integers((4096, 256), "bfloat16"), jnp.eye(256, dtype="bfloat16")
+    flat = jnp.arange(266, dtype="bfloat16") % 3
+    y = jax.jit(lambda x, w, flat: lt.linear(x, w, flat[10:]))(x, lt.sparsify(w), flat)
+    np.testing.assert_array_equal(y, x + flat[10:])
+
+
+def test_xla_copies_a_layer_of_an_odd_size_for_a_handler_too(decisions):
+    (decision,) = decisions(scanned(lt.matmul), *operands(WIDE + 8, 8))
+    assert IN_PLACE not in decision.reason
+    assert "out of its stack" not in decision.reason
+
+
+@pytest.mark.parametrize("shared", [jax.jit, jax.checkpoint])
+def test_a_function_that_also_runs_before_the_loop_is_chosen_for_the_loop(shared, decisions):
+    layer, (x, stack) = shared(lambda x, w: lt.matmul(x, w)), operands(tokens=8)
+    found = decisions(
+        lambda x, w, stack: scanned(layer)(layer(x, w), stack), x, shaped(WIDE, WIDE), stack
+    )
+    assert any(IN_PLACE in each.reason for each in found)

@@ -76,7 +76,9 @@ class DecoderLayer(nnx.Module):
             is_causal=True,
             implementation="cudnn" if jax.default_backend() == "gpu" else "xla",
         )
-        x += self.out(attended)
+        return self.with_mlp(x + self.out(attended))
+
+    def with_mlp(self, x: jax.Array) -> jax.Array:
         normed = self.mlp_norm(x)
         return x + self.down(nnx.silu(self.gate(normed)) * self.up(normed))
 

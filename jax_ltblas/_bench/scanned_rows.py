@@ -21,17 +21,24 @@ _ROUNDS = 15
 _HEAD_SIZE = 128
 
 
+class _ProductsAlone(DecoderLayer):
+    """With no attention, and so no keys or values."""
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.with_mlp(x + self.out(self.query(self.attention_norm(x))))
+
+
 def of_width(width: int, tokens: int) -> Size:
     """With the proportions of Llama 3 8B."""
     heads = max(width // _HEAD_SIZE, 1)
     return Size(width, 7 * width // 2, heads, max(heads // 4, 1), 1, tokens)
 
 
-def _operands(size: Size, layers: int, in_fp8: bool) -> tuple[Any, ...]:
+def _operands(kind: type[DecoderLayer], size: Size, layers: int, in_fp8: bool) -> tuple[Any, ...]:
     def stacked(x: jax.Array) -> jax.Array:
         return jax.vmap(lambda shift: jnp.roll(x, shift, 0))(jnp.arange(layers))
 
-    layer = with_random_weights(functools.partial(DecoderLayer, size))
+    layer = with_random_weights(functools.partial(kind, size))
     flaxs = ours = jax.tree.map(jax.jit(stacked), layer)
     if in_fp8:
         convert(ours := nnx.clone(flaxs), quantize=E4M3, quantize_inputs=True)
@@ -47,7 +54,9 @@ def _both_passes(forward: Callable[..., jax.Array], stack: DecoderLayer, x: jax.
     return y, jax.tree.leaves(pullback(x))
 
 
-def scanned_row(size: Size, layers: int, *, in_fp8: bool = False, trains: bool = False) -> Row:
+def scanned_row(
+    size: Size, layers: int, *, in_fp8: bool = False, trains: bool = False, attends: bool = True
+) -> Row:
     """XLA's column has the same layers, in bf16."""
 
     def step(forward: Callable[..., jax.Array], stack: Any, x: jax.Array) -> Any:
@@ -55,9 +64,15 @@ def scanned_row(size: Size, layers: int, *, in_fp8: bool = False, trains: bool =
 
     name = f"scan of {layers} layers of width {size.width}, {size.length} tokens"
     # The count is of FP8's rate, at which attention takes twice its operations.
-    flops = layers * size.forward_flops(1) - layers * 2 * size.width * size.length**2 * (not in_fp8)
+    attention = 2 * size.width * size.length**2 * (1 + in_fp8) * attends
+    weights = size.weights - 2 * size.width * size.shared_heads * size.head_size * (not attends)
+    flops = layers * (2 * size.length * weights + attention)
+    kind = DecoderLayer if attends else _ProductsAlone
     return Row(
-        name + " and gradient" * trains + ", fp8 against bf16" * in_fp8,
+        name
+        + ", no attention" * (not attends)
+        + " and gradient" * trains
+        + ", fp8 against bf16" * in_fp8,
         _FP8 if in_fp8 else _BF16,
         (),
         flops * (3 if trains else 1),
@@ -66,14 +81,15 @@ def scanned_row(size: Size, layers: int, *, in_fp8: bool = False, trains: bool =
         pytorch=None,
         rounds=_ROUNDS,
         # Each column reads only its own copy of the weights.
-        reread_bytes=-2 * layers * size.weights,
-        make_operands=functools.partial(_operands, size, layers, in_fp8),
+        reread_bytes=-2 * layers * (2 * size.weights - weights),
+        make_operands=functools.partial(_operands, kind, size, layers, in_fp8),
     )
 
 
 def scanned_rows() -> list[Row]:
     return [
         *(scanned_row(of_width(4096, tokens), 8) for tokens in (1, 16, 128)),
+        *(scanned_row(of_width(4096, tokens), 8, attends=False) for tokens in (1, 16, 128)),
         scanned_row(of_width(4096, 16), 8, in_fp8=True),
         *(scanned_row(of_width(width, 16), 32) for width in (512, 1024, 1536, 2048)),
         scanned_row(of_width(8192, 16), 4),

@@ -21,7 +21,7 @@ from jax_ltblas._core.errors import TuningMissError, UnsupportedError
 from jax_ltblas._core.listing import printable
 from jax_ltblas._core.options import Options
 from jax_ltblas._runtime.target import Target
-from jax_ltblas._table.entry import Entry, Key, Settings, Way
+from jax_ltblas._table.entry import DROPPED, Entry, Key, Settings, Way
 from jax_ltblas._table.sources import Source, cache_path, must_choose_alike, sources_for
 from jax_ltblas._table.store import store_at
 
@@ -167,8 +167,9 @@ class _Lookup:
         )
         if self._demand or was_tuned_here or handler is None or xla is None:
             return None
-        if entry.ways[0] is handler and handler.microseconds > xla.microseconds:
-            # XLA lost although it was faster, so its result may have been wrong.
+        # An XLA that lost although it was faster was wrong too, or is only a yardstick.
+        lost_though_faster = entry.ways[0] is handler and handler.microseconds > xla.microseconds
+        if xla.settings == DROPPED or lost_though_faster:
             return None
         bare = self._task.restore(self._gpu, "ffi", handler.settings).bare_arrays
         reason = "it has none of the neighbours that made XLA the faster"

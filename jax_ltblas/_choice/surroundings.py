@@ -16,6 +16,8 @@ STACK_MARK = "; from a stack"
 _MARGIN, _HOST_MARGIN = 1.03, 1.25
 # A copy must be a larger share to count: beside a long product, XLA's freedom is worth as much.
 _COPY_MARGIN = 1.2
+# XLA copies any slice whose size on a device is no multiple of this.
+_IN_PLACE_BYTES = 256
 
 
 class XlaPays(enum.Enum):
@@ -38,6 +40,8 @@ class Neighbour(NamedTuple):
     fixed_microseconds: float | None = None
     # Whether it is a factor of a product that a loop takes from a stack, one a turn.
     is_stacked: bool = False
+    # Whether XLA could give a handler a pointer to the part that would fail it, or only slow it.
+    must_be_copied: bool = False
 
 
 class Surroundings(NamedTuple):
@@ -46,6 +50,16 @@ class Surroundings(NamedTuple):
     neighbours: Mapping[int, Neighbour] = {}
     # On one device.
     array_bytes: Mapping[int, int] = {}
+
+    @classmethod
+    def of(cls, neighbours: Mapping[int, Neighbour], sizes: Mapping[int, int]) -> "Surroundings":
+        reached = {
+            index: each._replace(fixed_microseconds=None)
+            if sizes[index] % _IN_PLACE_BYTES
+            else each
+            for index, each in neighbours.items()
+        }
+        return cls(reached, sizes)
 
     @property
     def has_slices(self) -> bool:
@@ -102,11 +116,11 @@ class Surroundings(NamedTuple):
         return Rule(False, "XLA saves more by fusing its neighbours than the handler would gain")
 
     def fitted(self, candidate: Candidate) -> Candidate:
-        """With small slices copied, as to use them where they lie would take longer."""
+        """With those slices copied that it cannot use where they lie, or not as quickly."""
         if candidate.run is None or not self.has_slices:
             return candidate
         run, copied = candidate.run, self._to_copy(candidate.bare_arrays)
-        note = "; slices are copied, as they are small" if copied else ""
+        note = "; slices are copied where small or unaligned" if copied else ""
         note += "; slices are used in place" * bool(self._in_place(candidate.bare_arrays))
         return candidate._replace(
             description=candidate.description + note, run=_copying(run, copied) if copied else run
@@ -132,7 +146,8 @@ class Surroundings(NamedTuple):
         return slices if self._fixed(slices) < least + self._passes(slices) else set()
 
     def _to_copy(self, bare_arrays: Collection[int]) -> set[int]:
-        return self._reachable(bare_arrays) - self._in_place(bare_arrays)
+        unfit = {index for index, each in self.neighbours.items() if each.must_be_copied}
+        return unfit | (self._reachable(bare_arrays) - self._in_place(bare_arrays))
 
 
 def _copying(run: Computation, arrays: Collection[int]) -> Computation:

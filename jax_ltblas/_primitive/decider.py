@@ -33,7 +33,7 @@ class Decider:
     def surroundings(self, arrays: Mapping[int, Any], moved: Collection[int] = ()) -> Surroundings:
         """`arrays` are abstract values. Those that are `moved` pass between devices first."""
         neighbours = {i: x for i, x in self.neighbours.items() if i in arrays and i not in moved}
-        return Surroundings(neighbours, {i: count_bytes([aval]) for i, aval in arrays.items()})
+        return Surroundings.of(neighbours, {i: count_bytes([aval]) for i, aval in arrays.items()})
 
     def choose(
         self, site: Site, arrays: Mapping[int, Any], moved: Collection[int] = ()

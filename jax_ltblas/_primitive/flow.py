@@ -34,7 +34,16 @@ class Scope(NamedTuple):
     @property
     def caller(self) -> "Step | None":
         """The holder, if nothing will be left of the boundary to it."""
-        return self.holder if self.holder and not self.holder.is_boundary else None
+        is_inlined = self.holder and not self.holder.is_boundary and not self.is_scanned
+        return self.holder if is_inlined else None
+
+    @property
+    def is_scanned(self) -> bool:
+        """Whether it is the body of a scan that is not yet being lowered to a loop."""
+        if self.holder is None or self.holder.name != "scan":
+            return False
+        body = self.holder.params["jaxpr"]
+        return self.jaxpr is getattr(body, "jaxpr", body)
 
     @property
     def region(self) -> "Scope":
@@ -153,7 +162,8 @@ def steps_sharing_lowering(step: Step, cache: dict[Any, Any]) -> list[Step]:
         cache[key] = collections.defaultdict(list)
         for each in _all_steps(whole):
             cache[key][each.equation].append(each)
-    return [step, *cache[key][step.equation]]
+    # If it is the only one, the step being lowered says more.
+    return [step, *others] if len(others := cache[key][step.equation]) > 1 else [step]
 
 
 def _all_steps(scope: Scope) -> Iterator[Step]:

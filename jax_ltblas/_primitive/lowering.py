@@ -66,8 +66,8 @@ def lower(
         if site.hopeless and is_free_to_choose and not must_repeat:
             return Choice(site.hopeless)
         is_symbolic = not all(isinstance(n, int) for aval in ctx.avals_in for n in aval.shape)
-        if step and not is_symbolic and not jax_internals.is_exporting(ctx):
-            decider.neighbours = neighbours_of(step, [x.order for x in stored], operation.factors)
+        if uses and not is_symbolic:
+            decider.neighbours = neighbours_of(uses, [x.order for x in stored], operation.factors)
         if not jax_partitioner.is_partitioned(ctx):
             if is_symbolic:
                 return _choose_for_any_size(site, options.on_miss, decider.target.gpu)

@@ -6,6 +6,7 @@
 import math
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import jaxlib.version
 from jax.extend.core import Jaxpr
@@ -23,6 +24,8 @@ CALLS_READ_IN_PLACE = jaxlib.version.__version_info__ >= (0, 11, 1)
 
 # The host's microseconds for such a call, and for each turn of a loop that has any.
 _CALL, _TURN, _CALL_OUTSIDE_A_LOOP = 8, 14, 11
+# What the libraries need of a pointer, or need for their fast kernels.
+_ALIGNMENT = 16
 
 _sliced_bytes = weakref.WeakKeyDictionary[Jaxpr, int]()
 
@@ -31,34 +34,63 @@ def is_copied_by_xla(step: Step) -> bool:
     return XLA_COPIES_FACTORS and not _is_constant(step)
 
 
-def taken(step: Step, is_factor: bool, is_as_stored: bool) -> Neighbour:
-    """For an operand that `step` slices."""
-    xla_pays = XlaPays.A_COPY if is_factor and is_copied_by_xla(step) else XlaPays.NOTHING
-    whole, part = step.operands[0], step.results[0]
-    is_reachable = is_as_stored and _is_contiguous(step, whole, part)
+def taken(part: Value, is_factor: bool, is_as_stored: bool, outer: Step | None) -> Neighbour:
+    """For an operand that is a slice. `outer` made the array that it is cut from."""
+    step = part.maker
+    assert step is not None
+    is_nested = outer is not None and outer.name in TAKING
+    is_in_slice_of_stack = outer is not None and is_nested and not _is_constant(outer)
+    xla_copies = XLA_COPIES_FACTORS and (is_in_slice_of_stack or not _is_constant(step))
+    copied = Neighbour(XlaPays.A_COPY if is_factor and xla_copies else XlaPays.NOTHING, True)
+    if not _is_contiguous(step, step.operands[0], part):
+        return copied
+    if is_nested or not _is_aligned(step, step.operands[0], part):
+        return copied._replace(must_be_copied=CALLS_READ_IN_PLACE)
     if _is_constant(step):
-        fixed = _CALL_OUTSIDE_A_LOOP if is_reachable and CALLS_READ_IN_PLACE else None
-        return Neighbour(xla_pays, True, fixed)
-    if not (is_reachable and _follows_a_counter(step.operands[1:])):
-        return Neighbour(xla_pays, True)
-    return Neighbour(xla_pays, True, _fixed_in_loop(step, part), is_stacked=is_factor)
+        fixed = _CALL_OUTSIDE_A_LOOP if is_as_stored and CALLS_READ_IN_PLACE else None
+        return copied._replace(fixed_microseconds=fixed)
+    if not (is_as_stored and _follows_a_counter(step.operands[1:])):
+        return copied
+    fixed_in_loop = _fixed_in_loop(part, _bytes_sliced_in(step.scope.region))
+    return copied._replace(fixed_microseconds=fixed_in_loop, is_stacked=is_factor)
+
+
+def scanned(value: Value, is_factor: bool, is_as_stored: bool) -> Neighbour | None:
+    """For an argument of a scan's body, before that is lowered. None unless it is a layer."""
+    scope, atom = value.source
+    if not scope.is_scanned or scope.holder is None:
+        return None
+    pairs = zip(scope.jaxpr.invars[::-1], scope.holder.operands[::-1], strict=False)
+    layers = [Value(scope, var) for var, given in pairs if _rank(given.aval) > _rank(var.aval)]
+    if not any(layer.atom is atom for layer in layers):
+        return None
+    copied = Neighbour(
+        XlaPays.A_COPY if is_factor and XLA_COPIES_FACTORS else XlaPays.NOTHING, True
+    )
+    if scope.holder.params["unroll"] != 1 or not is_as_stored:
+        return copied._replace(must_be_copied=CALLS_READ_IN_PLACE and is_as_stored)
+    fixed = _fixed_in_loop(value, count_bytes([layer.aval for layer in layers]))
+    return copied._replace(fixed_microseconds=fixed, is_stacked=is_factor)
 
 
 def put(step: Step, part: Value) -> Neighbour | None:
-    """For a result that `step` reads. None unless it writes that into a stack."""
+    """For a result that `step` reads. None unless it writes that into a larger array."""
     if step.name != "dynamic_update_slice" or not CALLS_READ_IN_PLACE:
         return None
     whole, update, *indices = step.operands
     if update.source.atom is not part.source.atom or not _is_contiguous(step, whole, update):
         return None
+    if not _is_aligned(step, whole, update):
+        return Neighbour(XlaPays.AS_MUCH, True, must_be_copied=True)
     if not _follows_a_counter(indices):
         return None
-    return Neighbour(XlaPays.AS_MUCH, True, _fixed_in_loop(step, update))
+    fixed = _fixed_in_loop(update, _bytes_sliced_in(step.scope.region))
+    return Neighbour(XlaPays.AS_MUCH, True, fixed)
 
 
-def _fixed_in_loop(step: Step, part: Value) -> float | None:
+def _fixed_in_loop(part: Value, bytes_a_turn: int) -> float | None:
     """The more else a turn moves, the more of the host's time it hides."""
-    share = count_bytes([part.aval]) / max(_bytes_sliced_in(step.scope.region), 1)
+    share = count_bytes([part.aval]) / max(bytes_a_turn, 1)
     return round(_CALL + _TURN * min(share, 1), 1) if CALLS_READ_IN_PLACE else None
 
 
@@ -83,6 +115,23 @@ def _is_contiguous(step: Step, whole: Value, part: Value) -> bool:
     return math.prod(shape[: max(cut, default=0)]) == 1
 
 
+def _rank(aval: Any) -> int:
+    return len(getattr(aval, "shape", ()))
+
+
+def _is_aligned(step: Step, whole: Value, part: Value) -> bool:
+    """XLA looks at a contiguous part's size, and not at where it starts."""
+    starts = list(step.params.get("start_indices") or [None] * whole.aval.ndim)
+    if step.name == "split":
+        place = step.equation.outvars.index(part.source.atom)
+        starts[step.params["axis"]] = sum(step.params["sizes"][:place])
+    for axis, (size, start) in enumerate(zip(whole.aval.shape, starts, strict=True)):
+        stride = math.prod(whole.aval.shape[axis + 1 :]) * whole.aval.dtype.itemsize
+        if size != part.aval.shape[axis] and stride * (1 if start is None else start) % _ALIGNMENT:
+            return False
+    return True
+
+
 def _is_known(value: Value, steps: int = 8) -> bool:
     if value.is_literal:
         return True
@@ -104,7 +153,11 @@ def _is_affine_in_counter(value: Value, steps: int = 12) -> bool:
     operands = maker.operands
     if maker.name == "select_n":
         # JAX adds the length to an index that is negative.
-        operands = operands[1:]
+        test, *operands = operands
+        if test.maker is None or not all(
+            _is_affine_in_counter(x, steps - 1) for x in test.maker.operands
+        ):
+            return False
     elif maker.name == "mul":
         if not any(map(_is_known, operands)):
             return False
@@ -126,6 +179,9 @@ def _is_counter(value: Value) -> bool:
     carried = zip(body.invars[::-1], body.outvars[::-1], strict=False)
     update = next((Value(scope, after).maker for before, after in carried if before is atom), None)
     if update is None or update.name not in ("add", "sub"):
+        return False
+    starts = zip(body.invars[::-1], loop.operands[::-1], strict=False)
+    if not any(before is atom and _is_known(start) for before, start in starts):
         return False
     varying = [each.source.atom for each in update.operands if not _is_known(each)]
     return varying == [atom]

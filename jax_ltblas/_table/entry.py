@@ -24,6 +24,10 @@ class Key(NamedTuple):
     library: str
 
 
+# The settings of an XLA way whose result was wrong, so that only its time is of use.
+DROPPED = {"dropped": True}
+
+
 class Way(NamedTuple):
     """One way to run a problem."""
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from jax_ltblas._choice.contest import Result, Results
 from jax_ltblas._choice.task import PLAIN, XlaRole
-from jax_ltblas._table.entry import Way
+from jax_ltblas._table.entry import DROPPED, Way
 from jax_ltblas.tuning._jobs import Job
 
 # Within the noise, the handler wins, as it compiles several times faster.
@@ -89,7 +89,7 @@ def judge(job: Job, measured: Results) -> tuple[Outcome, tuple[Way, ...]]:
     ways = tuple(_way(result) for result in finishers if result in best.values())
     if "xla" not in best:
         # Without it, the entry would leave the choice to the rules.
-        ways += (_way(results[0]),)
+        ways += (_way(results[0])._replace(settings=dict(DROPPED)),)
     outcome = dataclasses.replace(
         outcome,
         implementation=ways[0].implementation,

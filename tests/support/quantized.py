@@ -101,11 +101,11 @@ def reference_step(recipe, x, w, dy, evens_out_tokens=True):
         sizes = np.ones((*lines.shape[:-1], 1), "float32")
         if evens_out_tokens and has_line_scales:
             options = resolve_options("xla")
-            sizes[..., 0] = token_sizes(jnp.asarray(lines), (lines.ndim - 1,), 1, options)
+            sizes[..., 0] = token_sizes(jnp.asarray(lines), dtype, (lines.ndim - 1,), 1, options)
         return wide(lines) / np.where(sizes, sizes, 1), wide(cotangent) * sizes
 
     even_x, even_dy = evened(x, dy, left != TENSOR)
-    even_wt, even_dyt = evened(w.mT, dy.mT, right == COLUMN)
+    even_wt, even_dyt = evened(w.mT, dy.mT, recipe == "int8_row")
     return (
         rounded(x, dtype, left) @ rounded(w, dtype, right),
         rounded(even_dyt.mT, dy_dtype, left) @ rounded(even_wt, dtype, right),

@@ -9,10 +9,11 @@ from jax import lax
 
 from jax_ltblas._arrays import blocks
 from jax_ltblas._arrays.blocks import Blocked, Extents, round_up
+from jax_ltblas._core.dtypes import F32
 from jax_ltblas._ops.matmul import call as library
 from jax_ltblas._ops.matmul.epilogue import apply_epilogue
 from jax_ltblas._ops.matmul.product import Labels, Product, Terms, positions
-from jax_ltblas._ops.scaled.plain import BothExtents
+from jax_ltblas._ops.scaled.plain import BothExtents, rescaled
 from jax_ltblas._ops.scaled.problem import groups_of
 from jax_ltblas._ops.scaled.strategy import GRAINS, SCALE_MULTIPLE, Strategy
 
@@ -32,6 +33,8 @@ def execute(
     def packed(x: Blocked, labels: Labels, lines: int, mode: str) -> tuple[jax.Array, jax.Array]:
         groups = [positions(group, labels) for group in groups_of(product, labels)]
         shape = (problem.batch, lines, strategy.k)
+        if strategy.scales_after:
+            x = Blocked(x.values, jnp.ones((), F32), (None,) * x.values.ndim)
         return _packed_values(x.values, groups, shape), _packed_scale(x, groups, shape, mode)
 
     b, b_scale = packed(lhs, product.lhs, strategy.m, strategy.modes[0])
@@ -57,7 +60,10 @@ def execute(
     stored = lhs_groups[0] + lhs_groups[1] + columns
     value = blocks.cut_to(value, (problem.batch, problem.m, problem.n))
     value = value.reshape([sizes[label] for label in stored])
-    return apply_epilogue(lax.transpose(value, positions(product.out, stored)), *bias, product=left)
+    value = lax.transpose(value, positions(product.out, stored))
+    if strategy.scales_after:
+        value = rescaled(value, product, (lhs, product.lhs), (rhs, product.rhs))
+    return apply_epilogue(value, *bias, product=left)
 
 
 def _merged(x: jax.Array, groups: Sequence[tuple[int, ...]]) -> jax.Array:

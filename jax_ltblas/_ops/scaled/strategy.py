@@ -34,6 +34,8 @@ class Strategy:
     k: int
     # How many of the problem's epilogue steps the library takes. XLA does the rest.
     fused_steps: int
+    # Whether the library writes bare sums in f32, and XLA applies the scales.
+    scales_after: bool = False
 
     @property
     def has_fine_scales(self) -> bool:
@@ -45,7 +47,7 @@ class Strategy:
 
     @property
     def fuses_all(self) -> bool:
-        return self.fused_steps == len(self.problem.epilogue_steps)
+        return not self.scales_after and self.fused_steps == len(self.problem.epilogue_steps)
 
     @property
     def call(self) -> MatmulCall:
@@ -59,7 +61,7 @@ class Strategy:
             transpose_b=False,
             batch=problem.batch,
             input_type=problem.rhs.dtype.name,
-            output_type=problem.dtype.name,
+            output_type=(F32 if self.scales_after else problem.dtype).name,
             tf32=False,
             has_addend=False,
             has_bias=self.fuses_bias,
@@ -84,11 +86,13 @@ class Strategy:
         settings = {
             "padded": self.padding,
             "fused": self.problem.epilogue_steps[: self.fused_steps],
+            "scales_after": self.scales_after,
         }
         return {name: value for name, value in settings.items() if value}
 
     def __str__(self) -> str:
-        problem, steps = self.problem, self.problem.epilogue_steps
+        problem, steps = self.problem, list(self.problem.epilogue_steps)
+        steps = ["scales"] * self.scales_after + steps
         sides = {"lhs": problem.lhs, "rhs": problem.rhs}
         notes = [f"{name} transposed" for name, side in sides.items() if not side.is_k_contiguous]
         notes += [f"{group.upper()} padded to {n}" for group, n in self.padding.items()]
@@ -107,11 +111,20 @@ def strategies_for(problem: Problem) -> list[Strategy]:
         raise UnsupportedError("cuBLASLt's dimensions are limited to 32 bits")
     # With an f32 result, the library takes its bias in bf16.
     deepest = 0 if problem.has_bias and problem.dtype == F32 else len(problem.epilogue_steps)
-    return [
+    fused = [
         Strategy(problem, modes, m, n, k, steps)
         for m in heights
         for steps in range(deepest, -1, -1)
     ]
+    if modes == ("line", "line") and _leaves_card_idle(problem):
+        return [Strategy(problem, ("matrix", "matrix"), least_m, n, k, 0, True), *fused]
+    return fused
+
+
+def _leaves_card_idle(problem: Problem) -> bool:
+    """With row scales, cuBLASLt has only tiles of 128×128, and never splits K."""
+    narrow, wide = sorted((problem.m, problem.n))
+    return problem.batch == 1 and narrow <= 64 and wide <= 128 * 128 and problem.k >= 2048
 
 
 def _modes(problem: Problem) -> tuple[str, str]:

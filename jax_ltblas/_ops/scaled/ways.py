@@ -43,8 +43,8 @@ def bare_arrays(strategy: Strategy) -> frozenset[int]:
     is_bare = {
         0: problem.lhs.is_k_contiguous and not padded & {"m", "k"},
         1: problem.rhs.is_k_contiguous and not padded & {"n", "k"},
-        2: not padded & {"m", "k"},
-        3: not padded & {"n", "k"},
+        2: not (strategy.scales_after or padded & {"m", "k"}),
+        3: not (strategy.scales_after or padded & {"n", "k"}),
         4: strategy.fuses_bias and "n" not in padded,
     }
     is_bare[4 + problem.has_bias] = strategy.fuses_all and not padded & {"m", "n"}

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ltblas._arrays.blocks import Blocked, simplified
+from jax_ltblas._core.dtypes import I8
 from jax_ltblas._core.jax_internals import CanonicalPrecision
 from jax_ltblas._core.options import Options
 from jax_ltblas._ops.matmul.product import Labels, Product, positions
@@ -93,16 +94,23 @@ def _forward(step: Step, lhs: jax.Array, rhs: jax.Array) -> tuple[jax.Array, tup
 def _with_lines_evened(
     step: Step, x: jax.Array, array: Matrices, lines: str
 ) -> tuple[Blocked, Blocked, dict[str, jax.Array]]:
-    """Either operand's lines may be the tokens: `einsum` often puts activations on the right."""
     sizes = {}
-    if (step.recipe.left_lines if lines == "m" else step.recipe.right_lines) == 1 and step.rank(
-        lines
-    ):
+    if _may_be_tokens(step.recipe, array, lines) and step.rank(lines):
         features = positions(step.labels("k"), step.labels("b" + array.order))
-        sizes[lines] = token_sizes(x, features, step.rank(lines), step.options)
+        sizes[lines] = token_sizes(x, step.recipe.dtype, features, step.rank(lines), step.options)
     weights = {group: 1 / jnp.where(each == 0, 1, each) for group, each in sizes.items()}
     multiplied, saved = _quantized(step, x, array, "k" + lines, **weights)
     return multiplied, saved, sizes
+
+
+def _may_be_tokens(recipe: Recipe, array: Matrices, lines: str) -> bool:
+    """`einsum` often puts activations on the right, with their features last.
+
+    To even out a weight stored [K, N] takes a pass over it, which only int8's narrow range repays.
+    """
+    if lines == "m":
+        return recipe.left_lines == 1
+    return recipe.right_lines == 1 and (array.order == "nk" or recipe.dtype == I8)
 
 
 def _backward(step: Step, saved: tuple[Any, ...], cotangent: jax.Array) -> tuple[jax.Array, ...]:
