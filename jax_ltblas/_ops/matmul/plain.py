@@ -86,7 +86,7 @@ def _axis_of_vast_rows(lhs: jax.Array, rhs: jax.Array, product: Product) -> int 
     groups = product.contracted, product.lhs_free, product.rhs_free
     for (labels, dtype), row in itertools.product(arrays, groups):
         length = math.prod(sizes[label] for label in row)
-        has_several = math.prod(sizes[label] for label in labels) > length
+        has_several = math.prod(sizes[label] for label in labels) > length > 0
         if has_several and labels[-1] in row and length * dtype.itemsize >= VAST_ROW_BYTES:
             return max(row, key=sizes.__getitem__)
     return None

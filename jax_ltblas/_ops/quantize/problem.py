@@ -23,11 +23,12 @@ class Copy(NamedTuple):
     columns: int | str
     transposed: bool
     is_measured: bool
+    # It changes the time too little to need a key of its own.
     is_weighted: bool = False
 
     def __str__(self) -> str:
         notes = " transposed" * self.transposed + " measured" * self.is_measured
-        return f"{self.rows}x{self.columns}{notes}{' weighted' * self.is_weighted}"
+        return f"{self.rows}x{self.columns}{notes}"
 
 
 def _extent(shape: Shape, extents: Extents) -> int | str:
