@@ -112,8 +112,8 @@ def test_the_default_runs_a_gelu_layer_as_one_call_under_a_gradient(dtype):
     program = lower_for_cuda(
         gradient(lt.accelerate(CASES["gelu"][0])), *arrays, implementation="auto"
     )
-    # The other is the weight's gradient.
-    call, _ = program.calls
+    # The others are the backward products.
+    call, *_ = program.calls
     names = ("activation", "has_bias", "keeps_preactivation")
     assert [call.attribute(name) for name in names] == ["gelu", "true", "true"]
 

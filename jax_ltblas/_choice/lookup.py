@@ -209,7 +209,8 @@ class _Lookup:
             else:
                 like = searched.candidate.settings if searched else None
                 rule = self._task.rule(self._gpu, like)
-                if rule.estimate and (self._surroundings.has_slices or not rule.prefers_handler):
+                may_lead_narrowly = not (rule.prefers_handler or self._surroundings.is_partitioned)
+                if rule.estimate and (self._surroundings.has_slices or may_lead_narrowly):
                     rule = self._surroundings.weigh(rule.estimate)
                 if not rule.prefers_handler:
                     return Choice(rule.reason)

@@ -50,16 +50,20 @@ class Surroundings(NamedTuple):
     neighbours: Mapping[int, Neighbour] = {}
     # On one device.
     array_bytes: Mapping[int, int] = {}
+    # Whether XLA's partitioner splits the program, which it does more freely with its own product.
+    is_partitioned: bool = False
 
     @classmethod
-    def of(cls, neighbours: Mapping[int, Neighbour], sizes: Mapping[int, int]) -> "Surroundings":
+    def of(
+        cls, neighbours: Mapping[int, Neighbour], sizes: Mapping[int, int], is_partitioned: bool
+    ) -> "Surroundings":
         reached = {
             index: each._replace(fixed_microseconds=None)
             if sizes[index] % _IN_PLACE_BYTES
             else each
             for index, each in neighbours.items()
         }
-        return cls(reached, sizes)
+        return cls(reached, sizes, is_partitioned)
 
     @property
     def has_slices(self) -> bool:
@@ -105,10 +109,11 @@ class Surroundings(NamedTuple):
         xla = self.xla_microseconds(estimate.xla)
         handler = self.handler_microseconds(estimate.handler, estimate.bare_arrays, _HOST_MARGIN)
         times = f"about {handler:.0f} µs against XLA's {xla:.0f}"
-        saved = self._costing_xla(XlaPays.A_COPY) - self._to_copy(estimate.bare_arrays)
+        copied_too = set(estimate.bare_arrays) - self._in_place(estimate.bare_arrays)
+        saved = self._costing_xla(XlaPays.A_COPY) - copied_too
         if (_COPY_MARGIN if saved else _MARGIN) * handler < xla:
             copies = f"XLA would copy an operand out of its stack, so the handler takes {times}"
-            return Rule(True, copies if saved else estimate.reason)
+            return Rule(True, copies if saved or not estimate.reason else estimate.reason)
         if _MARGIN * estimate.handler >= estimate.xla and not self.stacked:
             return Rule(False, "XLA is as fast here, and can fuse it with its neighbours")
         if self.has_slices:

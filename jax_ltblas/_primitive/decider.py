@@ -25,6 +25,7 @@ class Decider:
         # Until the lowering rule has found that the program is for a GPU, nothing is known.
         self.target = Target(None, None)
         self.neighbours: Mapping[int, Neighbour] = {}
+        self.is_partitioned = False
 
     @property
     def collects_uses(self) -> bool:
@@ -33,7 +34,8 @@ class Decider:
     def surroundings(self, arrays: Mapping[int, Any], moved: Collection[int] = ()) -> Surroundings:
         """`arrays` are abstract values. Those that are `moved` pass between devices first."""
         neighbours = {i: x for i, x in self.neighbours.items() if i in arrays and i not in moved}
-        return Surroundings.of(neighbours, {i: count_bytes([aval]) for i, aval in arrays.items()})
+        sizes = {index: count_bytes([aval]) for index, aval in arrays.items()}
+        return Surroundings.of(neighbours, sizes, self.is_partitioned)
 
     def choose(
         self, site: Site, arrays: Mapping[int, Any], moved: Collection[int] = ()

@@ -76,6 +76,7 @@ def lower(
         if operation.for_mesh and (split := operation.for_mesh(bind, ctx.avals_in, **params)):
             lower_whole = functools.partial(mlir.lower_fun(split), ctx)
             return None
+        decider.is_partitioned = True
         partitioner = Partitioner(operation, ctx, origins, params, decider)
         if reason := partitioner.reason_for_xla(site):
             return Choice(reason)

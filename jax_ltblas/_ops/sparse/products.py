@@ -123,9 +123,10 @@ def _product(
 def _values_and_token_scale(x: Quantized) -> tuple[jax.Array, jax.Array]:
     """The scale has the values' rank."""
     x._blocked()
-    values, scale = x.values, x.scale.astype(F32)
+    # It has been guarded as an operand already, when it still knew if it learns its scale.
+    values, scale = x._logical(x._values), x._logical(x._scale).astype(F32)
     if values.ndim == 1:
-        return values, scale[0]
+        return values, scale
     if scale.shape[-2] == 1:
         return values, scale
     return values, blocks.repeated(scale, scale.ndim - 2, x.block[0] or 1, values.shape[-2])
