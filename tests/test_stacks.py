@@ -145,7 +145,8 @@ def test_what_a_handler_would_copy_too_stays_on_xla(form, decisions):
 )
 def test_only_where_xla_copies_and_a_handler_need_not(version, runner, decisions, behaving_as):
     behaving_as(version)
-    assert [each.implementation for each in decisions(scanned(lt.matmul), *operands())] == [runner]
+    found = decisions(scanned(lt.matmul), *operands(tokens=8))
+    assert [each.implementation for each in found] == [runner]
 
 
 def test_a_slice_that_would_be_too_small_alone_pays_in_a_long_turn(decisions):
