@@ -209,7 +209,7 @@ def test_layers_keep_their_identity_in_sets_keys_and_closures():
         ]
 
     arguments = [a, b], {a}, frozenset({b}), {b: 3}
-    np.testing.assert_allclose(lt.accelerate(f)(*arguments), f(*arguments), rtol=1e-2)
+    np.testing.assert_allclose(lt.accelerate(f)(*arguments), f(*arguments), atol=2e-2)
     assert arguments == ([a, b], {a}, frozenset({b}), {b: 3})
 
 

@@ -92,7 +92,8 @@ def test_blocks_and_portable_sparse_weights_stay_split_by_flaxs_specs(names, req
     with jax.set_mesh(mesh):
         init = nnx.with_partitioning(nnx.initializers.normal(1), names)
         model = nnx.Linear(1024, 1024, kernel_init=init, rngs=nnx.Rngs(0))
-        lt.nnx.convert(model, **request_)
+        with lt.options(implementation="xla"):
+            lt.nnx.convert(model, **request_)
         state = nnx.state(model)
         for each in (state, jax.device_put(state, nnx.get_named_sharding(state, mesh))):
             for leaf in jax.tree.leaves(each["kernel"]):

@@ -169,7 +169,7 @@ def test_sums_keep_their_width():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("sign", "precision", "bound"), [(1, None, 5e-3), (abs, None, 4e-2), (abs, "highest", 1e-3)]
+    ("sign", "precision", "bound"), [(1, None, 5e-3), (abs, None, 5e-3), (abs, "highest", 1e-3)]
 )
 def test_fp8_sums_are_as_accurate_as_the_docs_say(sign, precision, bound):
     x, w = (
