@@ -1,5 +1,7 @@
 import collections
+import fcntl
 import os
+import sys
 import zlib
 
 # Several workers share one GPU.
@@ -16,6 +18,7 @@ pytest.register_assert_rewrite("support")
 from jax_ltblas._runtime.gpu import local_gpu  # noqa: E402
 
 from support.doubling import doubling  # noqa: E402
+from support.processes import TESTS, run  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -48,6 +51,18 @@ def pytest_collection_modifyitems(config, items):
         dropped.update(cases[most:])
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """JAX never gives the card's memory back, so a vast test has a process, and waits its turn."""
+    if not pyfuncitem.get_closest_marker("vast") or "IS_VAST_TEST_PROCESS" in os.environ:
+        return None
+    test = f"{pyfuncitem.path}::{pyfuncitem.name}"
+    with open(TESTS / "conftest.py") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        run(sys.executable, "-m", "pytest", "-n0", "--require-gpu", test, IS_VAST_TEST_PROCESS="1")
+    return True
 
 
 def pytest_runtest_setup(item):

@@ -191,6 +191,7 @@ def test_threads():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("rows", "way"), [(2**21 - 2, "ffi"), (2**21 + 2, "auto")])
+@pytest.mark.vast
 def test_around_two_to_the_31_elements(rows, way):
     @jax.jit
     def ends():

@@ -171,6 +171,7 @@ def test_rows_of_2_gib_never_go_to_xla_or_to_gemv():
 
 
 @pytest.mark.gpu
+@pytest.mark.vast
 def test_rows_of_2_gib():
     length, before = 2**30 + 64, library_calls()
 

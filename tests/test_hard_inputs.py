@@ -102,6 +102,7 @@ def test_nan_stays_visible(way, activation):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("implementation", ["ffi", "auto"])
+@pytest.mark.vast
 def test_past_two_to_the_31_elements(implementation):
     @jax.jit
     def extremes(a):

@@ -57,6 +57,7 @@ def test_a_bad_call_raises_and_the_process_goes_on(f, message):
     assert (jax.jit(gemv())(ones) == 4).all()
 
 
+@pytest.mark.vast
 def test_past_2_to_the_31_bytes_and_elements():
     # In this process, XLA's allocator would keep that memory from the other workers.
     script, allocator = TESTS / "scripts/huge_linear_algebra.py", "platform"

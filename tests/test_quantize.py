@@ -216,6 +216,7 @@ def test_bad_arguments(arguments, keywords, error, message):
 
 
 @pytest.mark.gpu
+@pytest.mark.vast
 def test_rows_past_two_to_the_31_elements():
     @jax.jit
     def extremes():
@@ -228,6 +229,7 @@ def test_rows_past_two_to_the_31_elements():
 
 
 @pytest.mark.gpu
+@pytest.mark.vast
 def test_past_two_to_the_31_elements():
     @jax.jit
     def extremes():

@@ -265,6 +265,7 @@ def test_a_bias_that_cancels_meets_unrounded_sums(way):
 
 
 @pytest.mark.gpu
+@pytest.mark.vast
 def test_past_2_to_the_31_elements():
     source = """
         import jax, jax.numpy as jnp, jax_ltblas as lt
