@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import json
 import os
 import signal
@@ -140,7 +141,12 @@ def test_load_time_is_linear(tmp_path):
         assert len(Table.load(tmp_path / "t")) == count
         return time.process_time() - start
 
-    assert seconds(40_000) < 40 * seconds(4_000) + 0.5
+    # Or a collection of all that earlier tests left could fall into the time.
+    gc.freeze()
+    try:
+        assert seconds(40_000) < 40 * seconds(4_000) + 0.5
+    finally:
+        gc.unfreeze()
 
 
 def test_saving_keeps_a_link_and_the_file_s_mode(tmp_path):

@@ -74,7 +74,7 @@ def test_problems_are_found_in_gradients_loops_and_nested_jits():
 )
 def test_neighbours_that_xla_could_fuse_are_seen(f, fusible):
     (job,) = jobs_of(f, shaped(8, 16), shaped(3, 16, 16))
-    ((neighbours, array_bytes),) = job.surroundings
+    ((neighbours, array_bytes, _),) = job.surroundings
     assert {index: array_bytes[index] for index in neighbours} == fusible
 
 
