@@ -57,7 +57,9 @@ def test_problems_are_found_in_gradients_loops_and_nested_jits():
 
     arguments = shaped(8, 16), shaped(3, 16, 16), shaped(16, 24)
     assert [job.problem.split()[0] for job in jobs_of(loss, *arguments)] == ["8×16×16", "8×24×16"]
-    assert len(jobs_of(jax.value_and_grad(loss, (0, 1, 2)), *arguments)) == 7
+    # How many of these also have a job for a stack depends on JAX's version.
+    jobs = jobs_of(jax.value_and_grad(loss, (0, 1, 2)), *arguments)
+    assert len({job.task.key for job in jobs}) == 6
 
 
 @pytest.mark.parametrize(
