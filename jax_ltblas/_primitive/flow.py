@@ -2,7 +2,7 @@
 
 import collections
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
@@ -105,9 +105,7 @@ class Value(NamedTuple):
             if callee := Step(scope, equation).callee:
                 return Value(callee, callee.jaxpr.outvars[equation.outvars.index(atom)]).source
         elif scope.caller and _lines_up(scope.jaxpr.invars, scope.caller.equation.invars):
-            for var, given in zip(
-                scope.jaxpr.invars[::-1], scope.caller.operands[::-1], strict=False
-            ):
+            for var, given in paired(scope.jaxpr.invars, scope.caller.operands):
                 if var is atom:
                     return given.source
         return self
@@ -124,24 +122,25 @@ class Value(NamedTuple):
         for equation in scope.graph.users(atom):
             step = Step(scope, equation)
             if callee := step.callee:
-                for var, given in zip(
-                    callee.jaxpr.invars[::-1], equation.invars[::-1], strict=False
-                ):
+                for var, given in paired(callee.jaxpr.invars, equation.invars):
                     if given is atom:
                         yield from Value(callee, var).readers()
             else:
                 yield step
         if scope.caller and _lines_up(scope.jaxpr.outvars, scope.caller.equation.outvars):
-            for returned, result in zip(
-                scope.jaxpr.outvars[::-1], scope.caller.results[::-1], strict=False
-            ):
+            for returned, result in paired(scope.jaxpr.outvars, scope.caller.results):
                 if returned is atom:
                     yield from result.readers()
 
 
+def paired(inner: Sequence[Any], outer: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+    """From the end, as either list of arguments or results may have more at its start."""
+    return zip(inner[::-1], outer[::-1], strict=False)
+
+
 def _lines_up(inner: Any, outer: Any) -> bool:
     """A lowering rule may give a function other operands than its own."""
-    pairs = zip(inner[::-1], outer[::-1], strict=False)
+    pairs = paired(inner, outer)
     return all(getattr(a.aval, "dtype", None) == getattr(b.aval, "dtype", None) for a, b in pairs)
 
 

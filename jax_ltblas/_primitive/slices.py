@@ -13,7 +13,7 @@ from jax.extend.core import Jaxpr
 
 from jax_ltblas._choice.data import count_bytes
 from jax_ltblas._choice.surroundings import Neighbour, XlaPays
-from jax_ltblas._primitive.flow import Scope, Step, Value
+from jax_ltblas._primitive.flow import Scope, Step, Value, paired
 
 TAKING = ("slice", "split", "dynamic_slice")
 
@@ -60,7 +60,7 @@ def scanned(value: Value, is_factor: bool, is_as_stored: bool) -> Neighbour | No
     scope, atom = value.source
     if not scope.is_scanned or scope.holder is None:
         return None
-    pairs = zip(scope.jaxpr.invars[::-1], scope.holder.operands[::-1], strict=False)
+    pairs = paired(scope.jaxpr.invars, scope.holder.operands)
     layers = [Value(scope, var) for var, given in pairs if _rank(given.aval) > _rank(var.aval)]
     if not any(layer.atom is atom for layer in layers):
         return None
@@ -176,11 +176,11 @@ def _is_counter(value: Value) -> bool:
     comparison = Value(Scope(test, loop), test.outvars[0]).maker
     if comparison is None or not any(each.is_literal for each in comparison.operands):
         return False
-    carried = zip(body.invars[::-1], body.outvars[::-1], strict=False)
+    carried = paired(body.invars, body.outvars)
     update = next((Value(scope, after).maker for before, after in carried if before is atom), None)
     if update is None or update.name not in ("add", "sub"):
         return False
-    starts = zip(body.invars[::-1], loop.operands[::-1], strict=False)
+    starts = paired(body.invars, loop.operands)
     if not any(before is atom and _is_known(start) for before, start in starts):
         return False
     varying = [each.source.atom for each in update.operands if not _is_known(each)]

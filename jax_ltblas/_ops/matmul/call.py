@@ -10,8 +10,8 @@ import numpy as np
 from jax_ltblas._runtime.extension import scale_attributes, workspace_result
 
 # NVIDIA's advice for Hopper; no algorithm is allowed more.
-VAST_ROW_BYTES = 2**31
 MAX_WORKSPACE_BYTES = 32 * 2**20
+VAST_ROW_BYTES = 2**31
 
 
 class MatrixLayout(NamedTuple):

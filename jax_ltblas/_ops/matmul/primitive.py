@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.lax import DotAlgorithmPreset, Precision
+from jax.lax import Precision
 
 from jax_ltblas._choice.task import Computation
 from jax_ltblas._core.jax_internals import align_varying_axes
 from jax_ltblas._core.options import Options
 from jax_ltblas._ops.matmul.lowering import locate, multiplies_widened_fp8, sharding_rule
 from jax_ltblas._ops.matmul.plain import plain_product
-from jax_ltblas._ops.matmul.product import DEFAULT, FP8_PRESETS, Product
+from jax_ltblas._ops.matmul.product import Product
 from jax_ltblas._primitive.declare import declare_primitive, takes_plain_definition
 from jax_ltblas._primitive.operation import Operation, Origin
 
@@ -21,8 +21,8 @@ def _with_long_sums(
     avals: Sequence[Any], origins: Sequence[Origin], options: Options, *, product: Product
 ) -> Computation | None:
     """XLA sums such operands in FP8's short accumulator, at the default precision alone."""
-    is_default = product.precision in (DEFAULT, DotAlgorithmPreset.DEFAULT, *FP8_PRESETS)
-    if not is_default or product.allows_fast_sums or not multiplies_widened_fp8(avals, origins):
+    wants_long_sums = product.has_default_precision and not product.allows_fast_sums
+    if not wants_long_sums or not multiplies_widened_fp8(avals, origins):
         return None
     careful = product.replace(precision=(Precision.HIGH,) * 2)
     return functools.partial(product_p.bind, product=careful, options=options)

@@ -114,6 +114,11 @@ class Product:
         return sharding.update(spec=sharding.spec.update(partitions=axes))
 
     @property
+    def has_default_precision(self) -> bool:
+        """The FP8 presets ask for no more than it."""
+        return self.precision in (DEFAULT, _Preset.DEFAULT, *FP8_PRESETS)
+
+    @property
     def allows_fast_sums(self) -> bool:
         return self.precision in FAST_FP8_PRESETS
 

@@ -12,7 +12,7 @@ from jax_ltblas._core.dtypes import F32, I8, I32
 from jax_ltblas._core.options import Options
 from jax_ltblas._ops.matmul.epilogue import apply_epilogue
 from jax_ltblas._ops.matmul.primitive import dense_product
-from jax_ltblas._ops.matmul.product import DEFAULT, FP8_PRESETS, HIGHEST, Product, positions
+from jax_ltblas._ops.matmul.product import DEFAULT, HIGHEST, Product, positions
 from jax_ltblas._ops.scaled.plain import bare, has_one_scale_along_k, rescaled
 from jax_ltblas._ops.scaled.primitive import scaled_product
 from jax_ltblas._ops.scaled.weight_only import weight_only_product
@@ -35,8 +35,7 @@ def multiply(
         return weight_only_product(product, options, lhs, rhs, *bias)
     if not product.allows_fast_sums:
         # Any other preset names types for dense operands.
-        is_default = product.precision in (DEFAULT, lax.DotAlgorithmPreset.DEFAULT, *FP8_PRESETS)
-        product = product.replace(precision=DEFAULT if is_default else HIGHEST)
+        product = product.replace(precision=DEFAULT if product.has_default_precision else HIGHEST)
     pairs = (lhs, product.lhs), (rhs, product.rhs)
     depths = [lhs.values.shape[axis] for axis in positions(product.contracted, product.lhs)]
     sums_integers = all(isinstance(depth, int) for depth in depths) and all(

@@ -91,8 +91,7 @@ class Strategy:
         return {name: value for name, value in settings.items() if value}
 
     def __str__(self) -> str:
-        problem, steps = self.problem, list(self.problem.epilogue_steps)
-        steps = ["scales"] * self.scales_after + steps
+        problem, steps = self.problem, ["scales"] * self.scales_after + self.problem.epilogue_steps
         sides = {"lhs": problem.lhs, "rhs": problem.rhs}
         notes = [f"{name} transposed" for name, side in sides.items() if not side.is_k_contiguous]
         notes += [f"{group.upper()} padded to {n}" for group, n in self.padding.items()]

@@ -54,9 +54,8 @@ def _product(
     def scaling_sums_of(dtype: np.dtype) -> jax.Array:
         operands = with_converted(quantized.values.astype(dense.dtype))
         sums = dense_product(bare(product).replace(dtype=dtype), options, *operands).astype(F32)
-        return apply_epilogue(rescaled(sums, product, (quantized, labels)), *bias, product=product)[
-            0
-        ]
+        sums = rescaled(sums, product, (quantized, labels))
+        return apply_epilogue(sums, *bias, product=product)[0]
 
     if dense.dtype not in (F16, BF16):
         return dequantizing_to(dense.dtype)
