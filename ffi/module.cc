@@ -196,6 +196,7 @@ nb::dict CountsSoFar() {
   counts["algorithms_refused"] = statistics.algorithms_refused.load();
   counts["compiles"] = statistics.compiles.load();
   counts["compiles_running"] = statistics.compiles_running.load();
+  counts["cautious_compiles"] = statistics.cautious_compiles.load();
   counts["binaries_read"] = statistics.binaries_read.load();
   return counts;
 }

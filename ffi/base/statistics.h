@@ -16,6 +16,8 @@ struct Statistics {
   std::atomic<int64_t> compiles;
   std::atomic<int64_t> compiles_running;
   std::atomic<int64_t> binaries_read;
+  // These compiles optimised less, to avoid a fault of ptxas.
+  std::atomic<int64_t> cautious_compiles;
 };
 
 inline Statistics statistics;

@@ -20,6 +20,7 @@
 #include "base/caches.h"
 #include "base/error.h"
 #include "base/statistics.h"
+#include "launch/ptx.h"
 #include "vendor/nvrtc.h"
 
 namespace ltblas {
@@ -75,26 +76,6 @@ void AddWithHeaders(const std::string& name, const fs::path& folder,
   }
 }
 
-// Keeps each ".entry NAME(PARAMETERS)" of the PTX.
-std::string EntriesOf(std::string_view ptx) {
-  std::string entries;
-  for (size_t at = 0; (at = ptx.find(".entry ", at)) != ptx.npos; ++at) {
-    entries += ptx.substr(at, ptx.find(')', at) + 1 - at);
-  }
-  return entries;
-}
-
-// A declaration reads as ".param .u64 .ptr .align 1 NAME" or ".param .align 64 .b8 NAME[128]".
-int64_t DeclaredBytes(const std::string& declaration) {
-  int bits = 0, count = 1;
-  std::istringstream words(declaration);
-  for (std::string word; words >> word;) {
-    std::sscanf(word.c_str(), ".%*1[bfsu]%d", &bits);
-    std::sscanf(word.c_str(), "%*[^[][%d]", &count);
-  }
-  return int64_t{bits} / 8 * count;
-}
-
 Binary Compile(const Build& build) {
   // The last separator gives an empty source its one part.
   const std::vector<std::string> parts = Split(build.source + kFileSeparator, kFileSeparator);
@@ -114,7 +95,12 @@ Binary Compile(const Build& build) {
     ~Counted() { --statistics.compiles_running; }
   } const counted;
   try {
-    const nvrtc::Output output = nvrtc::Compile(parts.front(), headers, options);
+    nvrtc::Output output = nvrtc::Compile(parts.front(), headers, options);
+    if (!output.cubin.empty() && MisleadsAssembler(output.ptx)) {
+      ++statistics.cautious_compiles;
+      options.push_back("--ptxas-options=-O1");
+      output = nvrtc::Compile(parts.front(), headers, options);
+    }
     return {output.cubin.empty() ? output.ptx : output.cubin, EntriesOf(output.ptx)};
   } catch (const Error& error) {
     throw Error(error.kind(),

@@ -143,7 +143,11 @@ class alignas(16) Stack {
     return reinterpret_cast<Number*>(&PackAt(i, 0))[j];
   }
   __device__ Pack<kPack>& PackAt(int i, int pack) {
-    return packs_[Group() * (kMatrixStride / kPack) + i * (kRowStride / kPack) + pack];
+    // Counting in bytes keeps clear of the fault that `MisleadsAssembler` looks for.
+    constexpr int kBytes = sizeof(Number);
+    char* const row = reinterpret_cast<char*>(packs_) + Group() * (kMatrixStride * kBytes) +
+                      i * (kRowStride * kBytes);
+    return reinterpret_cast<Pack<kPack>*>(row)[pack];
   }
 
   // `AwaitLoads` must follow.

@@ -47,3 +47,36 @@ extern "C" __global__ void report_build(unsigned* out) {
                              blockDim.x,    blockDim.y, blockDim.z};
   for (int i = 0; i < 7; ++i) out[i] = values[i];
 }
+
+#ifdef MISLEADS_ASSEMBLER
+// Swaps each of 32 places for what lies there after lane i has written i to place 5 i. The PTX is
+// written out, so that every NVRTC gives the same. ptxas would scale the store's index by 16.
+extern "C" __global__ void mixed_sizes(int* places) {
+  extern __shared__ int words[];
+  for (int i = threadIdx.x; i < 2048; i += 32) words[i] = 0;
+  __syncwarp();
+  asm volatile(R"({
+    .reg .b32 i, j, k, x, y;
+    .reg .b64 base, di, dj, dk, a, b, c;
+    mov.u64 base, words;
+    mul.lo.s32 i, %0, 15;
+    mul.wide.u32 di, i, 16;
+    add.s64 a, base, di;
+    ld.shared.u32 x, [a];
+    mul.lo.s32 j, %0, 3;
+    mul.wide.u32 dj, j, 16;
+    add.s64 b, base, dj;
+    ld.shared.u32 y, [b];
+    add.s32 x, x, y;
+    add.s32 x, x, %0;
+    bar.warp.sync -1;
+    mul.lo.s32 k, %0, 5;
+    mul.wide.u32 dk, k, 4;
+    add.s64 c, base, dk;
+    st.shared.u32 [c], x;
+  })" ::"r"(threadIdx.x % 32)
+               : "memory");
+  __syncwarp();
+  places[threadIdx.x] = words[places[threadIdx.x]];
+}
+#endif

@@ -5,6 +5,7 @@ import json
 import time
 import types
 
+import launches
 import numpy as np
 import pytest
 
@@ -173,9 +174,17 @@ COMPILE_CASES = [
     ids=[f"{file_of(source)}-{target}" for target, source, _ in COMPILE_CASES],
 )
 def test_the_kernels_compile(nvrtc, target, source, parameters):
+    before = native.statistics()["cautious_compiles"]
     assert kernels.binary_of(source, target).startswith(b"\x7fELF")
+    assert native.statistics()["cautious_compiles"] == before
     for name, sizes in parameters.items():
         assert native.parameter_bytes(source, "", target, name) == sizes
+
+
+def test_a_kernel_that_would_mislead_ptxas_is_optimised_less(nvrtc):
+    before = native.statistics()["cautious_compiles"]
+    launches.portable("mixed_sizes").compile(launches.DEFINES | {"MISLEADS_ASSEMBLER": 1}, (9, 0))
+    assert native.statistics()["cautious_compiles"] == before + 1
 
 
 def test_every_kernel_has_a_compile_case():

@@ -254,6 +254,18 @@ def test_a_result_is_zeroed_at_each_launch(length):
 
 
 @pytest.mark.gpu
+def test_addresses_that_mislead_ptxas_are_right():
+    def read_back(places):
+        how = {"grid": 1, "block": 32, "shared_bytes": 8192}
+        defines = launches.DEFINES | {"MISLEADS_ASSEMBLER": 1}
+        out = Out(like=places, aliases=places)
+        return launches.portable("mixed_sizes").launch(out, defines=defines, **how)[0]
+
+    lanes = np.arange(32, dtype="int32")
+    np.testing.assert_array_equal(launched(read_back, 5 * lanes), lanes)
+
+
+@pytest.mark.gpu
 def test_scratch_and_more_shared_memory_than_the_default_limit():
     most_kib = 227 if card_of(local_gpu()).capability == H100 else 99
     # The last is to show that a smaller call leaves the limit raised.
