@@ -12,6 +12,7 @@ from jax_ltblas._checkpoints.load import load_safetensors
 from jax_ltblas._core.errors import TuningMissError, UnsupportedError
 from jax_ltblas._core.options import options
 from jax_ltblas._ops.batch_norm.api import batch_norm, batch_norm_inference
+from jax_ltblas._ops.batch_norm.group_norm import group_norm
 from jax_ltblas._ops.batch_norm.reference import Moments
 from jax_ltblas._ops.cross_entropy.api import linear_cross_entropy
 from jax_ltblas._ops.geam import geam, matrix_transpose
@@ -48,6 +49,7 @@ __all__ = [
     "geam",
     "gemm",
     "gemv",
+    "group_norm",
     "inv",
     "linear",
     "linear_cross_entropy",

@@ -13,7 +13,7 @@ from jax_ltblas._autotune.samples import Operand, count_bytes
 from jax_ltblas._bench.row import KINDS, Row, suffixes
 from jax_ltblas._core.dtypes import F32
 
-_BATCH, _MOMENTUM, _EPSILON = 128, 0.99, 1e-5
+_BATCH, _MOMENTUM, _EPSILON, _GROUPS = 128, 0.99, 1e-5, 32
 # The side and channels of each batch norm's input in ResNet-50 v1.5, on 224×224 images.
 _RESNET_50 = (
     *((112, 64), (56, 64), (56, 128), (56, 256), (28, 128), (28, 256), (28, 512)),
@@ -107,6 +107,7 @@ def training_row(
         functools.partial(_both_passes, functools.partial(_our_training, axis)),
         pytorch,
         has_kinks=True,
+        by_device=True,
         reread_bytes=count_bytes([x]),
     )
 
@@ -125,6 +126,48 @@ def inference_row(kind: str, side: int, channels: int, axis: int = 3) -> Row:
         lambda torch, x, scale, bias, *moments: _pytorch(
             torch, axis, moments, False, x, scale, bias
         ),
+        times_kernel=True,
+    )
+
+
+def _flax_group_norm(x: Any, scale: Any, bias: Any) -> Any:
+    grouped = x.astype(F32).reshape(*x.shape[:-1], _GROUPS, -1)
+    mean, square = (each.mean((1, 2, 4)) for each in (grouped, jnp.square(grouped)))
+    mean, variance = (
+        jnp.repeat(each, grouped.shape[-1], 1)[:, None, None]
+        for each in (mean, jnp.maximum(0, square - jnp.square(mean)))
+    )
+    return jax.nn.silu(((x - mean) * (lax.rsqrt(variance + 1e-6) * scale) + bias).astype(x.dtype))
+
+
+def group_norm_row(batch: int, side: int, channels: int) -> Row:
+    """Both passes, with SiLU."""
+    x, small, near_one = _operands("bf16", batch, side, channels, 3)
+
+    def both_passes(norm: Callable[..., Any], dy: Any, *operands: Any) -> Any:
+        y, pullback = jax.vjp(norm, *operands)
+        y, dy = lax.optimization_barrier((y, dy))
+        return y, *pullback(dy)
+
+    def pytorch(torch: Any, dy: Any, *operands: Any) -> Any:
+        with torch.enable_grad():
+            x, scale, bias = operands = tuple(each.detach().requires_grad_() for each in operands)
+            functions, terms = torch.nn.functional, (scale.to(x.dtype), bias.to(x.dtype))
+            y = functions.silu(functions.group_norm(x.movedim(3, 1), _GROUPS, *terms, 1e-6))
+            return y.movedim(1, 3).detach(), *torch.autograd.grad(y, operands, dy.movedim(3, 1))
+
+    ours = functools.partial(lt.group_norm, num_groups=_GROUPS, activation="silu")
+    return Row(
+        f"group norm bf16 {'x'.join(map(str, x.shape))} and gradient",
+        KINDS["bf16"],
+        (x, x, near_one, small),
+        0,
+        functools.partial(both_passes, _flax_group_norm),
+        functools.partial(both_passes, ours),
+        pytorch,
+        by_device=True,
+        without_ffi="cuDNN has no group norm",
+        reread_bytes=count_bytes([x]),
     )
 
 
@@ -136,4 +179,5 @@ def batch_norm_rows() -> list[Row]:
         training_row("f32", 14, 1024),
         *(inference_row("bf16", *shape) for shape in _SOME),
         inference_row("bf16", 14, 1024, axis=1),
+        *(group_norm_row(*shape) for shape in ((16, 64, 320), (8, 256, 128), (16, 8, 1280))),
     ]

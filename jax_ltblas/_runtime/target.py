@@ -13,6 +13,11 @@ class Target(NamedTuple):
     # A device of that model in this process, to search on and to ask the libraries about.
     gpu: Any | None
 
+    @property
+    def multiprocessors(self) -> int:
+        """With no GPU to ask, this is an H100's count."""
+        return getattr(self.gpu, "core_count", 132)
+
 
 def current_target(primitive: Any) -> Target:
     """The primitive's lowering rule calls this. Raises UnsupportedError."""

@@ -16,8 +16,8 @@ except (ImportError, AttributeError) as error:
         name="flax.nnx",
     ) from error
 
-from jax_ltblas.nnx._batch_norm import BatchNorm
 from jax_ltblas.nnx._convert import convert
 from jax_ltblas.nnx._linear import Linear
+from jax_ltblas.nnx._norms import BatchNorm, GroupNorm
 
-__all__ = ["BatchNorm", "Linear", "convert"]
+__all__ = ["BatchNorm", "GroupNorm", "Linear", "convert"]

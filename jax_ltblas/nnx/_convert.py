@@ -49,7 +49,7 @@ def convert(
     recipe: str | None = None,
     precision: lax.PrecisionLike = None,
 ) -> Report[Conversion]:
-    """Swaps a model's `Linear`, `LinearGeneral` and `BatchNorm` layers for ours, in place.
+    """Swaps a model's `Linear`, `LinearGeneral`, `BatchNorm` and `GroupNorm` for ours, in place.
 
     With no other argument, the state stays as it is. An error leaves the model unchanged.
 

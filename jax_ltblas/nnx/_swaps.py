@@ -16,9 +16,9 @@ from jax_ltblas._core.dtypes import E2M1, FOUR_BITS, is_real_float
 from jax_ltblas._core.jax_internals import resolve_precision
 from jax_ltblas._ops.products import dot_general
 from jax_ltblas._ops.training import QuantizedDotGeneral, quantized_dot_general
-from jax_ltblas.nnx._batch_norm import BatchNorm
 from jax_ltblas.nnx._frozen import Freezing, frozen_variable, is_frozen, matrix_shape
 from jax_ltblas.nnx._linear import Linear, LinearGeneral
+from jax_ltblas.nnx._norms import BatchNorm, GroupNorm
 
 _BY_COLUMN, _BY_GROUP, _MXFP4 = (None, 1), (128, 1), (32, 1)
 
@@ -26,11 +26,13 @@ COUNTERPARTS: dict[type, type] = {
     nnx.Linear: Linear,
     nnx.LinearGeneral: LinearGeneral,
     nnx.BatchNorm: BatchNorm,
+    nnx.GroupNorm: GroupNorm,
 }
 NEW_ATTRIBUTES: dict[type, dict[str, Any]] = {
     Linear: {"activation": None, "implementation": None, "quantizes_inputs": False},
     LinearGeneral: {"implementation": None, "quantizes_inputs": False},
     BatchNorm: {"activation": None, "implementation": None},
+    GroupNorm: {"activation": None, "implementation": None},
 }
 
 

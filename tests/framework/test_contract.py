@@ -124,8 +124,9 @@ def out_sharding(x):
     return jax.P("x") if any(jax.typeof(x).sharding.spec) else None
 
 
-def standardised(x):
-    return (x - x.mean((0, 1))) / np.sqrt(x.var((0, 1)) + 1e-5)
+def standardised(x, counted=None):
+    counted = x if counted is None else counted
+    return (x - counted.mean((0, 1))) / np.sqrt(counted.var((0, 1)) + 1e-5)
 
 
 def lu_factors(x):
@@ -187,6 +188,17 @@ EXAMPLES = {
         lambda x: standardised(x) * SCALE + MEAN,
         normal((8, 5, 16)),
         splits=False,
+    ),
+    "masked_batch_norm": Example(
+        lambda x: lt.batch_norm(x, SCALE, MEAN, mask=np.arange(5)[:, None] < 3)[0],
+        lambda x: standardised(x, x[:, :3]) * SCALE + MEAN,
+        normal((8, 5, 16)),
+        splits=False,
+    ),
+    "group_norm": Example(
+        lambda x: lt.group_norm(x, SCALE, MEAN, num_groups=1, epsilon=1e-5),
+        lambda x: standardised(x.T).T * SCALE + MEAN,
+        normal((8, 5, 16)),
     ),
     "batch_norm_inference": Example(
         lambda x: lt.batch_norm_inference(x, SCALE, None, lt.Moments(MEAN, SCALE), epsilon=0),

@@ -5,9 +5,9 @@ import json
 import time
 import types
 
-import launches
 import numpy as np
 import pytest
+from native import launches
 
 import jax_ltblas as lt
 from jax_ltblas._core import files
@@ -72,6 +72,16 @@ def weight_only(file, code, scale, **tiling):
     return own(file, **dict.fromkeys(flags, 1), **sizes, **names, **tiling)
 
 
+def norm(source, target, is_backward, **tiling):
+    flags = {"IS_BF16": 1, "RESULT_IS_BF16": 1, "HAS_MASK": 1, "MASKS_ELEMENTS": 0}
+    sizes = {"RESULT_BYTES": 2, "THREADS": 256, "SHARED_BYTES": 2**16, "PACK": 8, "AHEAD": 2}
+    stage = {"SOURCE": source, "TARGET": target, "IS_BACKWARD": is_backward, "FOLD": 1}
+    return own(
+        "norm.cu", **flags, **sizes, **stage, **tiling, ACTIVATION="kSilu", EXTRA="kResidual"
+    )
+
+
+NORM = {"ltblas_norm": [8] * 17 + [4] * 5}
 FEW = {"CLUSTER_ROWS": 16, "CLUSTER_COLUMNS": 16, "WARP_COLUMNS": 16, "STEPS": 2, "STAGES": 2}
 MANY = {"CLUSTER_ROWS": 32, "TILE_N": 32, "CLUSTER_COLUMNS": 128, "STAGES": 2, "SPLITS": 2}
 
@@ -87,6 +97,8 @@ COMPILE_CASES = [
     ("sm_90", quantize("bfloat16", E4M3, BLOCKS), TILES),
     ("sm_75", quantize("float32", "int8", HELD_ROWS), ROWS),
     ("sm_90", quantize("bfloat16", E4M3, HELD_ROWS), ROWS),
+    ("sm_80", norm("kSlabs", "kElements", 0, TILE=40, GROUP_SIZE=5, EXTENT=1, IS_LONG=0), NORM),
+    ("sm_90", norm("kElements", "kElements", 1, TILE=1, GROUP_SIZE=1, EXTENT=289, IS_LONG=1), NORM),
     ("sm_75", inverse("float32", 17), INVERSE),
     ("sm_80", inverse("complex64", 7), INVERSE),
     ("sm_89", inverse("complex128", 6), INVERSE),

@@ -215,7 +215,82 @@ def _replay_exponentials(defines, a, b, statistics, picked, *rest):
     return [x if is_needed is None else jnp.where(is_needed, x, out.aliases) for out, x in pairs]
 
 
+def _replay_norm(defines, x, dy, extra, mask, *rest):
+    """The sums of all slabs travel in the first, as moments or as sums."""
+    *by_channel, slabs_in, slabs_out, y, extra_result, first, second, third = rest[:13]
+    rows, channels, _, count, epsilon = rest[13:]
+    outs = [each for each in rest if isinstance(each, Out)]
+    columns, size = defines["TILE"] * defines["EXTENT"] * defines["FOLD"], defines["GROUP_SIZE"]
+    assert defines["IS_LONG"] or columns % defines["PACK"] == 0
+    shape = -1, rows * defines["FOLD"], channels, defines["EXTENT"]
+    scale, bias, mean, spread, shift, slope = (
+        None if each is None else each.reshape(-1, 1, channels, 1) for each in by_channel
+    )
+    is_backward, kind, extra = defines["IS_BACKWARD"], defines["EXTRA"], _array_in(extra)
+    if is_backward and kind == "kBits":
+        extra = jnp.unpackbits(extra.ravel(), bitorder="little")
+    x, dy, extra = (
+        None if each is None else _array_in(each).reshape(shape).astype("float32")
+        for each in (x, dy, extra)
+    )
+    mask = (
+        True
+        if mask is None
+        else mask.reshape(*shape[:2], channels if defines["MASKS_ELEMENTS"] else 1, shape[3])
+    )
+    activation = getattr(jax.nn, defines["ACTIVATION"][1:].lower())
+
+    def total(values):
+        return jnp.where(mask | is_backward, values, 0).sum((1, 3), keepdims=True)
+
+    def in_groups(values):
+        return values.reshape(-1, size).mean(1).repeat(size).reshape(values.shape)
+
+    sums, residual = (
+        None,
+        extra if kind == "kResidual" or (not is_backward and extra is not None) else 0,
+    )
+    if is_backward and x is not None:
+        distance = jnp.where(mask | jnp.isfinite((x - mean) * spread), x - mean, 0)
+        before = distance * (scale * spread) + bias + residual
+        before = extra if kind in ("kBits", "kResult") else before
+        active = jax.vjp(activation, jnp.where(mask | jnp.isfinite(before), before, 0))[1](dy)[0]
+        sums = [total(active), total(active * distance)]
+    elif defines["SOURCE"] == "kElements":
+        number = total(jnp.ones_like(x))
+        guess = total(x) / jnp.maximum(number, 1)
+        guess += total(x - guess) / jnp.maximum(number, 1)
+        sums = [number, guess, total((x - guess) ** 2) / jnp.maximum(number, 1), number]
+    if slabs_in is not None:
+        sums = [each.reshape(-1, 1, channels, 1) for each in _array_in(slabs_in)[:, 0].T]
+    found = {}
+    if slabs_out is not None:
+        found[slabs_out] = jnp.broadcast_to(
+            jnp.stack(sums, -1).reshape(-1, 1, len(sums)), slabs_out.shape
+        )
+    elif is_backward:
+        if shift is None:
+            found |= {first: sums[1] * spread, second: sums[0]}
+            terms = scale * spread * sums[0], scale * spread * found[first] * spread
+            shift, slope = (-in_groups(each) * size / count for each in terms)
+        if y is not None:
+            dx = active * (scale * spread) + jnp.where(mask, shift + slope * distance, 0)
+            found |= {y: dx, extra_result: active}
+    else:
+        if mean is None:
+            mean = in_groups(sums[1])
+            spread = in_groups(sums[2] + (sums[1] - mean) ** 2)
+        inverse = lax.rsqrt(spread + epsilon)
+        found |= {first: mean, second: spread, third: sums[0] if y is None else inverse}
+        if y is not None:
+            before = (x - mean) * (scale * inverse) + bias + residual
+            found[y] = activation(before)
+            found[extra_result] = jnp.packbits(before.ravel() > 0, bitorder="little")
+    return [found[each].reshape(each.shape).astype(each.dtype) for each in outs]
+
+
 _KERNELS = {
+    "ltblas_norm": _replay_norm,
     "ltblas_hidden": _replay_hidden,
     "ltblas_exponentials": _replay_exponentials,
     "ltblas_cholesky": _replay_cholesky,
@@ -238,6 +313,9 @@ def _array_in(argument):
 
 def replay_launch(kernel, listed, first, *arguments, **how):
     call = kernel.describe(first, *arguments, **how)
+    if first is None:
+        # Such a stage only merges sums, and the stage that made them was listed.
+        listed = lambda _, x: x  # noqa: E731
     first = listed(kernel.name, _array_in(first))
     results = _KERNELS[kernel.name](how.get("defines"), first, *arguments)
     expected = [(x.shape, x.dtype) for x in call.results if not x.scratch]

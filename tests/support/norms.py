@@ -4,12 +4,17 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import pytest
+import scipy.special
 
 import jax_ltblas as lt
 
 from support.numbers import normal, wide
+from support.ways import every_way, kernel_ways
 
-EPILOGUES = ["none", "relu", "add", "add_relu"]
+EPILOGUES = ["none", "relu", "add", "add_relu", "silu", "add_silu"]
+
+every_runner = pytest.mark.parametrize("way", [*every_way.args[1], *kernel_ways.args[1]])
 
 
 def channel_axes(axis, rank):
@@ -35,7 +40,7 @@ class Arguments(NamedTuple):
 
 
 def activation_of(epilogue):
-    return "relu" if "relu" in epilogue else None
+    return next((name for name in ("relu", "silu") if name in epilogue), None)
 
 
 def training(epilogue="none", **keywords):
@@ -63,8 +68,13 @@ class Reference:
         self._normalised = (x - self._spread(self.mean)) * self._inverse
         before = self._normalised * self._spread(scale) + self._spread(bias)
         self.before = before if residual is None else before + residual
-        self._is_flat = (self.before <= 0) & ("relu" in epilogue)
-        self.y = np.where(self._is_flat, 0, self.before)
+        self.y, self._slope = self.before, 1
+        if "relu" in epilogue:
+            self._slope = self.before > 0
+            self.y = np.where(self.before <= 0, 0, self.before)
+        elif "silu" in epilogue:
+            gate = scipy.special.expit(self.before)
+            self.y, self._slope = self.before * gate, gate * (1 + self.before * (1 - gate))
 
     def _spread(self, by_channel):
         return np.expand_dims(by_channel, self._axes)
@@ -76,7 +86,7 @@ class Reference:
         )
 
     def gradients(self, dy):
-        dy = np.where(self._is_flat, 0, wide(dy))
+        dy = self._slope * wide(dy)
         dscale, dbias = (dy * self._normalised).sum(self._axes), dy.sum(self._axes)
         through_moments = self._spread(dbias) + self._normalised * self._spread(dscale)
         weights = self._is_training * self._mask / self._spread(self._mask.sum(self._axes))

@@ -17,8 +17,11 @@ from jax_ltblas._core.jax_internals import explicit_sharding
 from jax_ltblas._core.operands import as_operand, dispatch
 from jax_ltblas._core.options import Implementation, Options, resolve_options
 from jax_ltblas._op.op import takes_reference
-from jax_ltblas._ops.batch_norm.op import infer, infer_under_mask, measure, train
+from jax_ltblas._ops.batch_norm.op import infer, infer_under_mask, train
 from jax_ltblas._ops.batch_norm.reference import Axes, Moments, Norm, at_least_one, count_values
+from jax_ltblas._ops.batch_norm.steps import Devices, Training, step_options
+
+Activation = Literal["relu", "silu"] | None
 
 
 def batch_norm(
@@ -32,7 +35,7 @@ def batch_norm(
     axis: int | Sequence[int] = -1,
     epsilon: ArrayLike = 1e-5,
     residual: ArrayLike | None = None,
-    activation: Literal["relu"] | None = None,
+    activation: Activation = None,
     mask: ArrayLike | None = None,
     axis_name: Hashable | None = None,
     axis_index_groups: Sequence[Sequence[int]] | None = None,
@@ -55,15 +58,11 @@ def batch_norm(
     """
     given = Arguments("batch_norm")
     layer, arrays = _layer(given, x, scale, bias, residual, epsilon, axis, activation)
-    statistics = _Statistics(
-        bool(unbiased),
-        tuple(axis_name) if isinstance(axis_name, list) else axis_name,
-        given.groups(axis_index_groups, axis_name),
-    )
     return dispatch(
         _batch_norm,
         layer,
-        statistics,
+        given.devices(axis_name, axis_index_groups),
+        bool(unbiased),
         resolve_options(implementation),
         given.optional("mask", mask),
         given.scalar("momentum", momentum, most=1),
@@ -81,7 +80,7 @@ def batch_norm_inference(
     axis: int | Sequence[int] = -1,
     epsilon: ArrayLike = 1e-5,
     residual: ArrayLike | None = None,
-    activation: Literal["relu"] | None = None,
+    activation: Activation = None,
     mask: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> jax.Array:
@@ -144,24 +143,24 @@ class Arguments:
             raise ValueError(f"{self._operation}: axis {axis} names an axis twice")
         return tuple(axes)
 
-    def groups(self, groups: Any, axis_name: Any) -> tuple[tuple[int, ...], ...] | None:
-        if groups is None:
-            return None
-        if axis_name is None:
+    def devices(self, axis_name: Any, groups: Any) -> Devices:
+        if groups is not None and axis_name is None:
             raise ValueError(f"{self._operation}: axis_index_groups needs an axis_name")
         try:
-            return tuple(tuple(map(operator.index, group)) for group in groups)
+            indices = [] if groups is None else [tuple(map(operator.index, g)) for g in groups]
         except TypeError:
             raise TypeError(
                 f"{self._operation}: axis_index_groups must be lists of integers, not {groups!r}"
             ) from None
+        name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
+        return Devices(name, None if groups is None else tuple(indices))
 
-    def has_relu(self, activation: Any) -> bool:
-        if activation is not None and not (isinstance(activation, str) and activation == "relu"):
+    def activation(self, activation: Any) -> str | None:
+        if not isinstance(activation, str | None) or activation not in (None, "relu", "silu"):
             raise ValueError(
-                f'{self._operation}: activation must be None or "relu", not {activation!r}'
+                f'{self._operation}: activation must be None, "relu" or "silu", not {activation!r}'
             )
-        return activation is not None
+        return activation
 
 
 class Fitter:
@@ -201,15 +200,10 @@ class Fitter:
         return lax.broadcast_in_dim(value, shape, places, out_sharding=sharding)
 
 
-class _Layer(NamedTuple):
+class Layer(NamedTuple):
     axes: Axes
-    has_relu: bool
-
-
-class _Statistics(NamedTuple):
-    unbiased: bool
-    axis_name: Any
-    groups: Any
+    activation: str | None
+    group_size: int = 1
 
 
 def _layer(
@@ -221,18 +215,18 @@ def _layer(
     epsilon: Any,
     axis: Any,
     activation: Any,
-) -> tuple[_Layer, Sequence[Any]]:
-    """Gives the static part of the arguments, and the rest as a `_Step` takes it."""
+) -> tuple[Layer, Sequence[Any]]:
+    """Gives the static part of the arguments, and the rest as a `Call` takes it."""
     x = given.array("x", x)
     optional = map(given.optional, ("scale", "bias", "residual"), (scale, bias, residual))
-    layer = _Layer(given.axes(axis, x), given.has_relu(activation))
+    layer = Layer(given.axes(axis, x), given.activation(activation))
     return layer, (x, *optional, given.scalar("epsilon", epsilon))
 
 
-class _Step:
-    """What both functions do around their primitive."""
+class Call:
+    """What each public function does around its primitives."""
 
-    def __init__(self, operation: str, layer: _Layer, options: Options, *arguments: Any) -> None:
+    def __init__(self, operation: str, layer: Layer, options: Options, *arguments: Any) -> None:
         x, scale, bias, residual, self._epsilon = arguments
         self.fit = fit = Fitter(operation, x, layer.axes)
         self._operands = (
@@ -241,27 +235,35 @@ class _Step:
             fit.to_channels("bias", 0 if bias is None else bias),
         )
         residuals = () if residual is None else (fit.to_x("residual", residual),)
-        # cuDNN adds a residual only before a ReLU. XLA fuses any other with what comes next.
-        self._fused = residuals if layer.has_relu else ()
-        self._added = () if layer.has_relu else residuals
-        self.has_traced_epsilon = not isinstance(self._epsilon, float)
-        self.norm = Norm(
-            layer.axes,
-            0.0 if self.has_traced_epsilon else self._epsilon,
-            "add_relu" if self._fused else "relu" if layer.has_relu else "none",
-        )
+        # With no activation after it, XLA fuses a residual with what comes next.
+        self._fused = residuals if layer.activation else ()
+        self._added = () if layer.activation else residuals
+        self._has_traced_epsilon = not isinstance(self._epsilon, float)
+        epilogue: Any = "add_" * bool(self._fused) + (layer.activation or "none")
+        epsilon = 0.0 if self._has_traced_epsilon else self._epsilon
+        self._norm = Norm(layer.axes, epsilon, epilogue, layer.group_size)
         is_reference = takes_reference(options, *map(jax.typeof, self._operands))
         self._options = None if is_reference else options
 
-    def train(self) -> tuple[jax.Array, Moments]:
-        y, mean, variance, _ = train(self.norm, self._options, *self._operands, *self._fused)
-        return sum(self._added, y), Moments(mean, variance)
+    def train(self, mask: jax.Array | None, devices: Devices) -> tuple[jax.Array, Moments, Any]:
+        """Gives the result, the batch's moments and the count of their values."""
+        norm, options, x = self._norm, self._options, self.fit.x
+        if mask is None and devices.axis_name is None and not self._has_traced_epsilon:
+            y, mean, variance, _ = train(norm, options, *self._operands, *self._fused)
+            count = count_values(x, None, norm.axes) * norm.group_size
+        else:
+            masks = () if mask is None else (self.fit.as_mask(mask),)
+            norm = norm.replace(epsilon=0.0, is_step=True, has_mask=bool(masks))
+            in_steps = Training(norm, options and step_options(options), devices, infer)
+            epsilon = jnp.asarray(self._epsilon, scale_dtype(x.dtype))
+            y, mean, variance, count = in_steps(*self._operands, epsilon, *self._fused, *masks)
+        return sum(self._added, y), Moments(mean, variance), count
 
     def infer(self, moments: Moments, obstacle: str | None, mask: Any = None) -> jax.Array:
         mean, variance = moments
-        if self.has_traced_epsilon:
+        if self._has_traced_epsilon:
             variance += self._epsilon.astype(variance.dtype)
-        norm = self.norm.replace(obstacle=obstacle)
+        norm = self._norm.replace(obstacle=obstacle)
         operands = (*self._operands, mean, variance, *self._fused)
         if mask is None:
             (y,) = infer(norm, self._options, *operands)
@@ -271,8 +273,9 @@ class _Step:
 
 
 def _batch_norm(
-    layer: _Layer,
-    statistics: _Statistics,
+    layer: Layer,
+    devices: Devices,
+    unbiased: bool,
     options: Options,
     mask: jax.Array | None,
     momentum: Any,
@@ -280,82 +283,32 @@ def _batch_norm(
     variance: jax.Array | None,
     *arguments: Any,
 ) -> tuple[jax.Array, Moments]:
-    step = _Step("batch_norm", layer, options, *arguments)
-    fit, running = step.fit, None
+    call, running = Call("batch_norm", layer, options, *arguments), None
     if mean is not None:
         running = Moments(
-            fit.to_channels("running.mean", mean, may_be_wider=True),
-            fit.to_channels("running.var", variance, may_be_wider=True),
+            call.fit.to_channels("running.mean", mean, may_be_wider=True),
+            call.fit.to_channels("running.var", variance, may_be_wider=True),
         )
-    mask = None if mask is None else fit.as_mask(mask)
-    count = count_values(fit.x, mask, layer.axes)
-    obstacles = {
-        "named axis": statistics.axis_name is not None,
-        "mask": mask is not None,
-        "traced epsilon": step.has_traced_epsilon,
-    }
-    if obstacle := next((text for text, holds in obstacles.items() if holds), None):
-        batch = Moments(*measure(step.norm, fit.x, *(() if mask is None else (mask,))))
-        if statistics.axis_name is not None:
-            batch, count = across_devices(batch, count, statistics.axis_name, statistics.groups)
-        y = step.infer(
-            batch, f"cuDNN takes no {obstacle}, so it cannot compute these moments", mask
-        )
-    else:
-        y, batch = step.train()
-    return y, updated(batch, count, running, momentum, statistics.unbiased)
+    y, batch, count = call.train(mask, devices)
+    return y, updated(batch, count, running, momentum, unbiased)
 
 
 def _inference(
-    layer: _Layer,
+    layer: Layer,
     options: Options,
     mask: jax.Array | None,
     mean: jax.Array,
     variance: jax.Array,
     *arguments: Any,
 ) -> jax.Array:
-    step = _Step("batch_norm_inference", layer, options, *arguments)
+    call = Call("batch_norm_inference", layer, options, *arguments)
     moments = Moments(
-        step.fit.to_channels("moments.mean", mean), step.fit.to_channels("moments.var", variance)
+        call.fit.to_channels("moments.mean", mean), call.fit.to_channels("moments.var", variance)
     )
     # Otherwise deterministic=True would send whatever it can to the handlers.
     stays = options.deterministic and options.implementation == "auto"
     obstacle = "XLA's kernel sums nothing, so is deterministic" if stays else None
-    return step.infer(moments, obstacle, None if mask is None else step.fit.as_mask(mask))
-
-
-def across_devices(
-    local: Moments, count: Any, axis_name: Any, groups: Sequence[Sequence[int]] | None
-) -> tuple[Moments, jax.Array]:
-    """Combines the moments and counts of all shards, which may differ in size."""
-
-    def total(x: jax.Array) -> jax.Array:
-        if groups is None:
-            return lax.psum(x, axis_name)
-        # psum takes no groups under shard_map, and all_gather only equal ones.
-        is_peer = jnp.expand_dims(_peers(axis_name, groups), range(1, 1 + x.ndim))
-        return jnp.where(is_peer, lax.all_gather(x, axis_name), 0).sum(0)
-
-    weight = jnp.zeros_like(local.mean) + count
-    count, weighted = total(jnp.stack([weight, weight * local.mean]))
-    weight, guess = weight / at_least_one(count), weighted / at_least_one(count)
-    # An empty part's mean is zero, and its distance from the guess could overflow when squared.
-    distance = jnp.where(weight > 0, local.mean - guess, 0)
-    offset, square = total(jnp.stack([weight * distance, weight * (local.var + distance**2)]))
-    return Moments(guess + offset, jnp.maximum(square - offset**2, 0)), count
-
-
-def _peers(axis_name: Any, groups: Sequence[Sequence[int]]) -> jax.Array:
-    """Marks the indices of the axis that are in this device's group."""
-    size = lax.axis_size(axis_name)
-    members = sorted((index, number) for number, group in enumerate(groups) for index in group)
-    if [index for index, _ in members] != list(range(size)):
-        raise ValueError(
-            f"batch_norm: axis_index_groups {groups} must hold each of the {size} indices of "
-            f"{axis_name!r} once"
-        )
-    numbers = jnp.asarray([number for _, number in members])
-    return numbers == numbers[lax.axis_index(axis_name)]
+    return call.infer(moments, obstacle, None if mask is None else call.fit.as_mask(mask))
 
 
 def updated(

@@ -1,11 +1,9 @@
-"""A normalisation's problem, its arrangements on cuDNN, and cuDNN's three calls."""
+"""A normalisation's arrangements on cuDNN, and cuDNN's three calls."""
 
 import dataclasses
 import functools
-import itertools
-import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,21 +12,20 @@ from jax import lax
 
 from jax_ltblas._core.dtypes import BF16, F16, F32, F64, scale_dtype
 from jax_ltblas._core.errors import UnsupportedError
+from jax_ltblas._ops.batch_norm.problem import NormProblem
 from jax_ltblas._ops.batch_norm.reference import (
     ADD_CHANNEL_MULTIPLE,
     ELEMENT_LIMIT,
     Epilogue,
-    Norm,
     Saved,
     apply_epilogue,
+    bits_of,
     blank_reserve,
-    other_axes,
     reserve_bytes,
+    through_activation,
     tiled_size,
 )
 from jax_ltblas._runtime.extension import batch_norm_spaces, workspace_result
-
-Step = Literal["inference", "forward", "backward", "both"]
 
 Arrays = Sequence[jax.Array]
 
@@ -129,85 +126,6 @@ def _custom_call(
 
 
 @dataclasses.dataclass(frozen=True)
-class NormProblem:
-    """A normalisation without axes of length one, and with adjacent axes of one kind merged."""
-
-    norm: Norm
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    # The two passes of a gradient have one key. Only the tuner runs "both" as one problem.
-    step: Step
-
-    @classmethod
-    def of(cls, norm: Norm, x: Any, step: Step) -> "NormProblem":
-        long_axes = (axis for axis, size in enumerate(x.shape) if size != 1)
-        runs = [
-            (is_channel, math.prod(x.shape[axis] for axis in run))
-            for is_channel, run in itertools.groupby(long_axes, norm.axes.__contains__)
-        ]
-        axes = tuple(axis for axis, (is_channel, _) in enumerate(runs) if is_channel)
-        return cls(norm.replace(axes=axes), tuple(size for _, size in runs), x.dtype, step)
-
-    @property
-    def is_training(self) -> bool:
-        return self.step != "inference"
-
-    @property
-    def is_empty(self) -> bool:
-        return self.size == 0
-
-    @property
-    def reduced_axes(self) -> tuple[int, ...]:
-        return other_axes(len(self.shape), self.norm.axes)
-
-    @property
-    def channel_shape(self) -> tuple[int, ...]:
-        return tuple(self.shape[axis] for axis in self.norm.axes)
-
-    @property
-    def channels(self) -> int:
-        return math.prod(self.channel_shape)
-
-    @property
-    def rows(self) -> int:
-        """Counts the values of each channel."""
-        return math.prod(self.shape[axis] for axis in self.reduced_axes)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def key(self) -> str:
-        """Gives a key such as `float16[r=8,c=4]; gradient; relu`, which must never change."""
-        norm = self.norm
-        sizes = (f"{'c' if a in norm.axes else 'r'}={size}" for a, size in enumerate(self.shape))
-        training = "gradient" if norm.is_differentiated else "training"
-        parts = [f"{self.dtype}[{','.join(sizes)}]", training if self.is_training else "inference"]
-        if norm.epilogue != "none":
-            parts.append(norm.epilogue)
-        if norm.has_reserve:
-            parts.append("reserve")
-        if norm.has_peers:
-            parts.append("peers")
-        return "; ".join(parts)
-
-    def __str__(self) -> str:
-        norm = self.norm
-        roles = ",".join("C" if axis in norm.axes else "N" for axis in range(len(self.shape)))
-        passes = "forward and backward" if norm.is_differentiated else "forward"
-        steps = {"none": [], "relu": ["relu"], "add_relu": ["residual", "relu"]}[norm.epilogue]
-        parts = (
-            f"{'×'.join(map(str, self.shape or (1,)))} batch norm",
-            f"{self.dtype}[{roles}]",
-            passes if self.is_training else "given moments",
-            *steps,
-            *(["beside other devices"] if norm.has_peers else []),
-        )
-        return ", ".join(parts)
-
-
-@dataclasses.dataclass(frozen=True)
 class Arrangement:
     problem: NormProblem
     channels_last: bool
@@ -269,6 +187,10 @@ class Arrangement:
 
 def arrangements_for(problem: NormProblem) -> list[Arrangement]:
     """Lists arrangements, the likeliest first. Raises UnsupportedError if there is none."""
+    if problem.norm.is_step or problem.norm.group_size > 1:
+        raise UnsupportedError("cuDNN takes no groups, and gives no sums between its steps")
+    if problem.is_training and problem.norm.activation == "silu" and problem.dtype in (F16, BF16):
+        raise UnsupportedError("cuDNN fuses no SiLU, so would sum a cotangent rounded to 16 bits")
     if problem.dtype not in (F16, BF16, F32, F64):
         raise UnsupportedError(f"cuDNN has no batch norm for {problem.dtype}")
     if problem.size >= ELEMENT_LIMIT:
@@ -294,10 +216,11 @@ def _flat(by_channel: Arrays) -> list[jax.Array]:
 
 
 def _finished(arrangement: Arrangement, y: jax.Array, residual: Arrays) -> jax.Array:
-    y, epilogue = arrangement.from_library(y), arrangement.problem.norm.epilogue
+    y, norm = arrangement.from_library(y), arrangement.problem.norm
     if arrangement.is_fused:
         return y
-    return apply_epilogue(epilogue, y, *(x.reshape(y.shape) for x in residual))
+    wide = y.astype(scale_dtype(y.dtype)) if norm.activation == "silu" else y
+    return apply_epilogue(norm, wide, *(x.reshape(y.shape) for x in residual)).astype(y.dtype)
 
 
 def inference(arrangement: Arrangement, gpu: Any, x: jax.Array, *rest: jax.Array) -> Arrays:
@@ -324,7 +247,8 @@ def forward(arrangement: Arrangement, gpu: Any, x: jax.Array, *rest: jax.Array) 
         kept = [*reserve, jnp.ones((), bool)]
     else:
         kept = blank_reserve(x, norm, problem.shape)
-    return [_finished(arrangement, y, residual), *statistics, *kept]
+    y = _finished(arrangement, y, residual)
+    return [y, *statistics, *bits_of(y, norm), *kept]
 
 
 def backward(arrangement: Arrangement, gpu: Any, dy: jax.Array, *operands: jax.Array) -> Arrays:
@@ -348,14 +272,18 @@ def backward(arrangement: Arrangement, gpu: Any, dy: jax.Array, *operands: jax.A
         ]
 
     def fused(*reserve: jax.Array) -> Arrays:
-        return run(arrangement.call, dy, arrangement.to_library(saved.y), *reserve)
+        return run(arrangement.call, dy, arrangement.to_library(saved.kept), *reserve)
 
     def unfused() -> Arrays:
-        active = dy if saved.y is None else jnp.where(saved.y.reshape(dy.shape) > 0, dy, 0)
+        kept_shape = -1 if norm.has_bits else problem.shape
+        x, by_channel = saved.x, (each.reshape(problem.channel_shape) for each in saved[1:5])
+        kept = (each.reshape(kept_shape) for each in saved.operands[5:6])
+        shaped = Saved._make([x.reshape(problem.shape), *by_channel, next(kept, None), None, None])
+        active = through_activation(dy, shaped, norm).astype(dy.dtype)
         results = run(arrangement.call._replace(fusion="none"), active)
-        return [*results, active] if norm.epilogue == "add_relu" else results
+        return [*results, active] if norm.has_residual else results
 
-    if arrangement.is_fused and norm.epilogue == "relu":
+    if arrangement.is_fused and norm.epilogue == "relu" and norm.is_for_cudnn:
         return fused()
     if arrangement.is_fused and norm.has_reserve:
         return lax.cond(saved.is_written, lambda: fused(saved.reserve), unfused)

@@ -1,8 +1,9 @@
 """Batch normalisation in plain JAX: its description, its moments and its two passes."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -16,7 +17,8 @@ from jax_ltblas._core.jax_internals import align_varying_axes, explicit_sharding
 from jax_ltblas._core.options import Options
 
 Axes = tuple[int, ...]
-Epilogue = Literal["none", "relu", "add_relu"]
+Epilogue = Literal["none", "relu", "add_relu", "silu", "add_silu"]
+Extra = Literal["Nothing", "Residual", "Result", "Bits"]
 
 # The mean of one in n values lies within sqrt(n) deviations of the mean of all, whatever they are.
 # That is near enough to shift them by.
@@ -41,16 +43,36 @@ Moments.__module__ = "jax_ltblas"
 jax.export.register_namedtuple_serialization(Moments, serialized_name="jax_ltblas.Moments")
 
 
+class Shard(NamedTuple):
+    """An axis of x that devices split."""
+
+    axis: int
+    device_axes: tuple[str, ...]
+    whole_size: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Norm:
     # These axes of x make up the channels, in order. Per-channel arrays have just these.
     axes: Axes
     epsilon: float
     epilogue: Epilogue = "none"
+    # This many neighbours on x's last axis, which is one of the channels', share their statistics.
+    group_size: int = 1
+    has_mask: bool = False
+    # This marks a step of a training pass. Between steps, sums can be exchanged.
+    is_step: bool = False
+    # A step's sums span these.
+    shards: tuple[Shard, ...] = ()
     # If a backward pass may follow, the two passes are one problem.
     is_differentiated: bool = False
-    # This says whether cuDNN's reserve space travels from the forward pass to the backward one.
-    has_reserve: bool = False
+    # With this, the forward pass also gives a bit for each positive element of its result. They
+    # have the axes of x up to this one, and then one for all the rest.
+    packed_axis: int | None = None
+    # This says whether the forward pass saves what cuDNN's fused backward pass needs.
+    is_for_cudnn: bool = False
+    # This says whether that would include a reserve space. Keys in tables say so too.
+    could_reserve: bool = False
     # This says why no handler may run the normalisation.
     obstacle: str | None = None
     # This says whether a collective may hold a part of the GPU meanwhile.
@@ -58,6 +80,32 @@ class Norm:
 
     def replace(self, **changes: Any) -> "Norm":
         return dataclasses.replace(self, **changes)
+
+    @property
+    def activation(self) -> str:
+        return self.epilogue.removeprefix("add_")
+
+    @property
+    def has_residual(self) -> bool:
+        return self.epilogue.startswith("add_")
+
+    @property
+    def has_bits(self) -> bool:
+        return self.packed_axis is not None
+
+    @property
+    def has_reserve(self) -> bool:
+        return self.is_for_cudnn and self.could_reserve
+
+    @property
+    def kept(self) -> Extra:
+        """Says what a derivative needs beside x, to find the activation's slope."""
+        if self.has_bits:
+            return "Bits"
+        if self.epilogue == "add_silu":
+            return "Residual"
+        needs_result = self.has_residual or (self.is_for_cudnn and self.epilogue == "relu")
+        return "Result" if needs_result else "Nothing"
 
 
 class Saved(NamedTuple):
@@ -68,8 +116,8 @@ class Saved(NamedTuple):
     bias: jax.Array
     mean: jax.Array
     inverse_deviation: jax.Array
-    # The result is saved only if there is an activation.
-    y: Any = None
+    # This is the array that `Norm.kept` names.
+    kept: Any = None
     reserve: Any = None
     # The passes are lowered apart, maybe for other devices or under other tables, so the backward
     # one learns from this whether cuDNN wrote the reserve space. Mostly XLA sees a constant.
@@ -78,8 +126,9 @@ class Saved(NamedTuple):
     @classmethod
     def of(cls, norm: Norm, operands: Sequence[jax.Array], results: Sequence[jax.Array]) -> "Saved":
         """Picks the saved arrays from a forward pass's operands and results."""
-        (x, scale, bias), (y, mean, _, inverse, *reserve) = operands[:3], results
-        return cls(x, scale, bias, mean, inverse, None if norm.epilogue == "none" else y, *reserve)
+        (x, scale, bias, *residual), (y, mean, _, inverse, *more) = operands, results
+        kept = {"Result": [y], "Residual": residual}.get(norm.kept, [])
+        return cls(x, scale, bias, mean, inverse, *kept, *more)
 
     @property
     def operands(self) -> list[jax.Array]:
@@ -135,6 +184,38 @@ def batch_moments(x: jax.Array, mask: jax.Array | None, axes: Axes) -> Moments:
     return Moments(guess + offset, jnp.maximum(average(values**2, mask, axes) - offset**2, 0))
 
 
+def merged(
+    parts: Moments, counts: Any, total: Callable[[jax.Array], jax.Array]
+) -> tuple[Moments, jax.Array]:
+    """Combines the moments and counts of the parts that `total` sums. They may differ in size."""
+    counts = jnp.zeros_like(parts.mean) + counts
+    count = total(counts)
+    weight = counts / at_least_one(count)
+    guess = total(weight * parts.mean)
+    # An empty part's mean is zero, and its distance from the guess could overflow when squared.
+    distance = jnp.where(weight > 0, parts.mean - guess, 0)
+    offset, square = total(weight * distance), total(weight * (parts.var + distance**2))
+    return Moments(guess + offset, jnp.maximum(square - offset**2, 0)), count
+
+
+def group_total(by_channel: jax.Array, size: int) -> jax.Array:
+    """Gives each channel the sum over its group of `size` neighbours."""
+    if size == 1:
+        return by_channel
+    sharding = explicit_sharding(jax.typeof(by_channel))
+    *outer, last = by_channel.shape
+    whole = sharding and sharding.update(spec=jax.P(*sharding.spec[:-1], None, None))
+    grouped = lax.reshape(by_channel, (*outer, last // size, size), out_sharding=whole)
+    totals = jnp.zeros_like(grouped) + grouped.sum(-1, keepdims=True)
+    return lax.reshape(totals, by_channel.shape, out_sharding=sharding)
+
+
+def in_groups(moments: Moments, counts: Any, size: int) -> tuple[Moments, Any]:
+    if size == 1:
+        return moments, counts
+    return merged(moments, counts, functools.partial(group_total, size=size))
+
+
 def _mean_of_samples(x: jax.Array, axes: Axes) -> jax.Array:
     """Estimates the mean from a few values, which costs no pass over x."""
     reduced = other_axes(x.ndim, axes)
@@ -182,6 +263,42 @@ def wants_reserve(x: jax.Array, norm: Norm, options: Options) -> bool:
     return channels % ADD_CHANNEL_MULTIPLE == 0 and (could_win or is_forced)
 
 
+def for_derivative(norm: Norm, x: jax.Array, options: Options | None) -> Norm:
+    """Settles what the forward pass saves."""
+    if options is None or norm.is_differentiated:
+        return norm
+    is_for_cudnn = options.implementation == "ffi" and not norm.is_step and norm.group_size == 1
+    has_bits = norm.epilogue == "add_relu" and not is_for_cudnn
+    return norm.replace(
+        is_differentiated=True,
+        is_for_cudnn=is_for_cudnn,
+        could_reserve=not norm.is_step and wants_reserve(x, norm, options),
+        packed_axis=_packed_axis(x) if has_bits else None,
+    )
+
+
+def _packed_axis(x: jax.Array) -> int | None:
+    """Finds the fewest last axes that fill whole bytes. No device may have only a part of them."""
+    sharding = jax.typeof(x).sharding
+    may_be_split = any(sharding.mesh.shape[axis] > 1 for axis in sharding.mesh.auto_axes)
+    if may_be_split or not isinstance(x.size, int):
+        return None
+    axis = next((a for a in range(x.ndim)[::-1] if math.prod(x.shape[a:]) % 8 == 0), None)
+    return None if axis is None or any(sharding.spec[axis:]) else axis
+
+
+def bits_of(y: jax.Array, norm: Norm) -> list[jax.Array]:
+    """Gives the bits of the positive elements, if `norm` has them."""
+    if (axis := norm.packed_axis) is None:
+        return []
+    positive = (y > 0).reshape(*y.shape[:axis], math.prod(y.shape[axis:]) // 8, 8)
+    return [(positive.astype(np.uint8) << _bit_places(axis)).sum(-1, np.uint8)]
+
+
+def _bit_places(axis: int) -> np.ndarray:
+    return np.arange(8, dtype=np.uint8).reshape(*[1] * (axis + 1), 8)
+
+
 def blank_reserve(x: jax.Array, norm: Norm, shape: Sequence[int]) -> list[jax.Array]:
     """Gives a blank reserve space for an x of this shape and its unset flag, if `norm` has one."""
     if not norm.has_reserve:
@@ -203,19 +320,46 @@ def _normalised(saved: Saved, norm: Norm) -> jax.Array:
     return _scaled(saved, norm) + spread(saved.bias, saved.x, norm.axes)
 
 
-def apply_epilogue(epilogue: Epilogue, value: jax.Array, *residual: jax.Array) -> jax.Array:
-    if epilogue == "add_relu":
+def apply_epilogue(norm: Norm, value: jax.Array, *residual: jax.Array) -> jax.Array:
+    if norm.has_residual:
         value += residual[0].astype(value.dtype)
-    return value if epilogue == "none" else jnp.maximum(value, 0)
+    if norm.activation == "silu":
+        return jax.nn.silu(value)
+    return jnp.maximum(value, 0) if norm.activation == "relu" else value
 
 
-def where_active(values: jax.Array, saved: Saved, norm: Norm) -> jax.Array:
-    """Zeroes the values where the activation is flat."""
+def through_activation(
+    values: jax.Array, saved: Saved, norm: Norm, mask: jax.Array | None = None
+) -> jax.Array:
+    """Multiplies the values by the activation's slope."""
     if norm.epilogue == "none":
         return values
+    if norm.kept == "Bits":
+        bits = saved.kept[..., None] >> _bit_places(saved.kept.ndim - 1)
+        return jnp.where((bits & 1).reshape(saved.x.shape) > 0, values, 0)
+    if norm.epilogue == "add_relu":
+        return jnp.where(saved.kept > 0, values, 0)
     # x is read in any case, so computing from it spares a pass over y.
-    before = _normalised(saved, norm) if norm.epilogue == "relu" else saved.y
-    return jnp.where(before > 0, values, 0)
+    before = _normalised(saved, norm)
+    if norm.epilogue == "relu":
+        return jnp.where(before > 0, values, 0)
+    if norm.has_residual:
+        before += saved.kept.astype(before.dtype)
+    if mask is not None:
+        before = jnp.where(mask | jnp.isfinite(before), before, 0)
+    gate = jax.nn.sigmoid(before)
+    return values.astype(gate.dtype) * (gate + before * (gate - gate * gate))
+
+
+def sound(saved: Saved, norm: Norm, mask: jax.Array | None) -> Saved:
+    """Puts the mean in place of masked elements that are not finite, as zero times NaN is NaN."""
+    if mask is None:
+        return saved
+    x, axes = saved.x, norm.axes
+    normalised = centred(x, saved.mean, axes) * spread(saved.inverse_deviation, x, axes)
+    is_sound = mask | jnp.isfinite(normalised)
+    wide = x.astype(saved.mean.dtype)
+    return saved._replace(x=jnp.where(is_sound, wide, spread(saved.mean, x, axes)))
 
 
 def reference_inference(
@@ -228,39 +372,50 @@ def reference_inference(
     norm: Norm,
 ) -> list[jax.Array]:
     value = _normalised(Saved(x, scale, bias, mean, inverse_deviation(variance, norm)), norm)
-    return [apply_epilogue(norm.epilogue, value, *residual).astype(x.dtype)]
+    y = apply_epilogue(norm, value, *residual).astype(x.dtype)
+    return [y, *bits_of(y, norm)]
 
 
 def reference_forward(
     x: jax.Array, scale: jax.Array, bias: jax.Array, *residual: jax.Array, norm: Norm
 ) -> list[jax.Array]:
-    """Gives y, the mean, the variance, the inverse deviation, and any reserve with its flag."""
-    mean, variance = batch_moments(x, None, norm.axes)
-    (y,) = reference_inference(x, scale, bias, mean, variance, *residual, norm=norm)
+    """Gives y, the mean, the variance, the inverse deviation, and any bits or reserve and flag."""
+    (mean, variance), _ = in_groups(batch_moments(x, None, norm.axes), 1.0, norm.group_size)
+    y, *bits = reference_inference(x, scale, bias, mean, variance, *residual, norm=norm)
     if residual and norm.is_differentiated:
-        # The backward pass reads y, so it is in memory. Yet XLA would compute it again, from all of
-        # its operands, for each later block that has it as a residual.
-        y = lax.optimization_barrier(y)
-    return [y, mean, variance, inverse_deviation(variance, norm), *blank_reserve(x, norm, x.shape)]
+        # XLA would compute y again, from all of its operands, for each later block that has it as
+        # a residual.
+        y, *bits = lax.optimization_barrier((y, *bits))
+    inverse = inverse_deviation(variance, norm)
+    return [y, mean, variance, inverse, *bits, *blank_reserve(x, norm, x.shape)]
 
 
 def reference_backward(dy: jax.Array, *operands: jax.Array, norm: Norm) -> list[jax.Array]:
     """Gives the cotangents of the forward pass's operands from y's. `operands` are a `Saved`."""
     saved, axes = Saved(*operands), norm.axes
     x, inverse, reduced = saved.x, saved.inverse_deviation, other_axes(dy.ndim, axes)
-    count = at_least_one(count_values(x, None, axes))
     gain, offsets = saved.scale * inverse, centred(x, saved.mean, axes)
     if norm.epilogue == "relu":
         wide = dy.astype(gain.dtype)
-        active = where_active(wide, saved, norm)
+        active = through_activation(wide, saved, norm)
         # This restates the test above, as XLA would write a test that is used twice to memory.
         is_active = _scaled(saved, norm) > spread(-saved.bias, x, axes)
         direct = jnp.where(is_active, wide * spread(gain, x, axes), 0)
     else:
-        dy = where_active(dy, saved, norm)
+        dy = through_activation(dy, saved, norm)
         active = dy.astype(gain.dtype)
         direct = active * spread(gain, x, axes)
     dbias, dscale = active.sum(reduced), (active * offsets).sum(reduced) * inverse
-    shift, slope = (spread(gain * each / count, x, axes) for each in (dbias, dscale * inverse))
-    dx = (direct - shift - offsets * slope).astype(x.dtype)
-    return [dx, dscale, dbias, dy] if norm.epilogue == "add_relu" else [dx, dscale, dbias]
+    shift, slope = (spread(each, x, axes) for each in shift_and_slope(dscale, dbias, saved, norm))
+    dx = (direct + shift + offsets * slope).astype(x.dtype)
+    return [dx, dscale, dbias, dy.astype(x.dtype)] if norm.has_residual else [dx, dscale, dbias]
+
+
+def shift_and_slope(
+    dscale: jax.Array, dbias: jax.Array, saved: Saved, norm: Norm
+) -> list[jax.Array]:
+    """Through the moments, x's cotangent gains `shift + slope * (x - mean)`."""
+    inverse, size = saved.inverse_deviation, norm.group_size
+    count = at_least_one(count_values(saved.x, None, norm.axes)) * size
+    terms = dbias, dscale * inverse
+    return [-group_total(saved.scale * inverse * each, size) / count for each in terms]

@@ -9,22 +9,22 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from jax_ltblas._core.jax_internals import explicit_sharding
 from jax_ltblas._ops.batch_norm.reference import (
-    Axes,
     Moments,
     Norm,
     Saved,
     average,
     centred,
+    group_total,
+    sound,
     spread,
-    where_active,
+    through_activation,
 )
 
-_checkpoint = functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=0)
+checkpoint = functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=0)
 
 
 def _times(tangent: Any, factor: Any) -> Any:
@@ -41,20 +41,19 @@ def inverse_deviation_tangent(inverse: jax.Array, variance_dot: Any) -> Any:
     return _times(_times(variance_dot, inverse * inverse), -0.5 * inverse)
 
 
-@_checkpoint
-def moments_tangent(
-    axes: Axes, x: jax.Array, mask: jax.Array | None, mean: jax.Array, x_dot: jax.Array
-) -> Moments:
-    x_dot, offsets = x_dot.astype(mean.dtype), centred(x, mean, axes)
-    # What is masked may be NaN, and zero times that would reach the cotangent.
-    offsets = offsets if mask is None else jnp.where(mask, offsets, 0)
-    return Moments(average(x_dot, mask, axes), 2 * average(offsets * x_dot, mask, axes))
+@checkpoint
+def moments_tangent(norm: Norm, x: jax.Array, mean: jax.Array, x_dot: jax.Array) -> Moments:
+    x_dot, size = x_dot.astype(mean.dtype), norm.group_size
+    terms = x_dot, 2 * centred(x, mean, norm.axes) * x_dot
+    return Moments(*(group_total(average(each, None, norm.axes), size) / size for each in terms))
 
 
-@_checkpoint
-def inference_tangent(norm: Norm, saved: Saved, dots: Sequence[Any]) -> jax.Array:
+@checkpoint
+def inference_tangent(
+    norm: Norm, saved: Saved, dots: Sequence[Any], mask: jax.Array | None = None
+) -> jax.Array:
     """Gives y's tangent from those of x, scale, bias, mean, variance and any residual."""
-    x, inverse = saved.x, saved.inverse_deviation
+    x, inverse, saved = saved.x, saved.inverse_deviation, sound(saved, norm, mask)
     x_dot, scale_dot, bias_dot, mean_dot, variance_dot, *residual_dot = (
         None if dot is None else dot.astype(inverse.dtype) for dot in dots
     )
@@ -66,26 +65,16 @@ def inference_tangent(norm: Norm, saved: Saved, dots: Sequence[Any]) -> jax.Arra
     gain_dot = _sum(_times(scale_dot, inverse), _times(inverse_dot, saved.scale))
     total = _sum(
         _times(x_dot, everywhere(gain)),
-        _times(everywhere(gain_dot), centred(x, saved.mean, norm.axes)),
+        _times(everywhere(gain_dot), centred(saved.x, saved.mean, norm.axes)),
         everywhere(_sum(bias_dot, _times(mean_dot, -gain))),
         *residual_dot,
     )
     sharding = explicit_sharding(jax.typeof(x))
     total = lax.broadcast_in_dim(total, x.shape, range(x.ndim), out_sharding=sharding)
-    return where_active(total, saved, norm).astype(x.dtype)
+    return through_activation(total, saved, norm, mask).astype(x.dtype)
 
 
-@_checkpoint
-def masked_tangent(norm: Norm, saved: Saved, mask: jax.Array, dots: Sequence[Any]) -> jax.Array:
-    """Gives `inference_tangent`, with the mean in place of masked elements that are not finite."""
-    x, axes = saved.x, norm.axes
-    normalised = centred(x, saved.mean, axes) * spread(saved.inverse_deviation, x, axes)
-    is_sound = mask | jnp.isfinite(normalised)
-    sound = jnp.where(is_sound, x.astype(saved.mean.dtype), spread(saved.mean, x, axes))
-    return inference_tangent(norm, saved._replace(x=sound), dots).astype(x.dtype)
-
-
-@_checkpoint
+@checkpoint
 def training_tangent(norm: Norm, saved: Saved, dots: Sequence[Any]) -> jax.Array:
     """Gives y's tangent from those of x, the scale, the bias and any residual."""
     x_dot, scale_dot, bias_dot, *residual_dot = dots
@@ -93,5 +82,5 @@ def training_tangent(norm: Norm, saved: Saved, dots: Sequence[Any]) -> jax.Array
     if x_dot is not None:
         # One widening lets the cotangent's terms be summed before they are rounded.
         x_dot = x_dot.astype(saved.mean.dtype)
-        moments_dot = moments_tangent(norm.axes, saved.x, None, saved.mean, x_dot)
+        moments_dot = moments_tangent(norm, saved.x, saved.mean, x_dot)
     return inference_tangent(norm, saved, (x_dot, scale_dot, bias_dot, *moments_dot, *residual_dot))

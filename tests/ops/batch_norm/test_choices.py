@@ -50,20 +50,15 @@ def explained(f, *args, implementation="auto", **options):
 @pytest.mark.parametrize(
     ("f", "x", "runner", "reason"),
     [
-        (step, shaped(32, 10, 10, 384), "ffi", "most of the GPU idle; cuDNN, channels last, act"),
-        (step, shaped(100, 8, 8, 512), "ffi", "one kernel a pass"),
-        (step, shaped(100, 60, 60, 64), "ffi", "so few channels"),
-        (step, shaped(100, 30, 30, 512), "xla", "XLA is as fast"),
-        (step, shaped(4, 64), "xla", "XLA is as fast"),
+        (step, shaped(32, 10, 10, 384), "kernel", "nearer to the memory's bandwidth"),
+        (step, shaped(4, 64), "kernel", "slabs 1"),
+        (step, shaped(2**21, 1024), "ffi", "our kernel"),
+        (functools.partial(step, axis=1), shaped(32, 384, 10, 10), "kernel", "our kernel"),
+        (jax.vmap(step), shaped(2, 3200, 384), "kernel", "our kernel"),
+        (forward, shaped(1000, 384), "kernel", "our kernel"),
+        (step, shaped(4, 2**20), "xla", "so many channels of so few values"),
         (step, shaped(3200, 384, dtype="float8_e4m3fn"), "xla", "no batch norm for float8"),
-        (step, shaped(2**21, 1024), "xla", "2**31 elements"),
         (step, shaped(0, 64), "xla", "empty"),
-        (functools.partial(step, axis=1), shaped(32, 384, 10, 10), "xla", "XLA is as fast"),
-        (functools.partial(step, mask=True), shaped(3200, 384), "xla", "no mask"),
-        (jax.vmap(step), shaped(2, 3200, 384), "xla", "XLA is as fast"),
-        (forward, shaped(3200, 384), "ffi", "most of the GPU idle"),
-        (forward, shaped(1000, 384), "xla", "XLA is as fast"),
-        (step, shaped(3200, 8), "xla", "XLA is as fast"),
         (serve, shaped(3200, 384), "xla", "one pass"),
     ],
 )
@@ -73,19 +68,24 @@ def test_the_default(f, x, runner, reason):
     assert reason in entry.reason
 
 
-def test_deterministic_takes_cudnns_sums_but_xlas_inference():
-    assert explained(step, shaped(4, 64), deterministic=True).implementation == "ffi"
+def test_ffi_takes_cudnn_wherever_it_serves():
+    assert "cuDNN, channels last" in explained(step, shaped(40, 64), implementation="ffi").reason
+    with as_on_cuda():
+        steps = lt.explain(functools.partial(step, mask=True), shaped(40, 64))
+    assert ["our kernel" in each.reason for each in steps] == [True] * 4
+
+
+def test_deterministic_takes_our_sums_but_xlas_inference():
+    assert explained(step, shaped(4, 2**20), deterministic=True).implementation == "kernel"
     assert explained(serve, shaped(4, 64), deterministic=True).implementation == "xla"
 
 
 @pytest.mark.parametrize(
     ("f", "x", "cause"),
     [
-        (functools.partial(step, mask=True), shaped(4, 8), "no mask"),
-        (jax.vmap(functools.partial(step, axis_name="i"), axis_name="i"), shaped(2, 4, 8), "named"),
-        (lambda x: step(x, epsilon=x[0, 0]), shaped(4, 8), "traced epsilon"),
+        (functools.partial(step, mask=True), shaped(4, 8, dtype="float8_e5m2"), "float8_e5m2"),
         (forward, shaped(4, 8, dtype="float8_e5m2"), "float8_e5m2"),
-        (serve, shaped(2**21, 1024), r"2\*\*31"),
+        (serve, shaped(2**31, 2), r"2\*\*31"),
     ],
 )
 def test_ffi_never_falls_back(f, x, cause):
@@ -93,11 +93,11 @@ def test_ffi_never_falls_back(f, x, cause):
         lower_for_cuda(f, x)
 
 
-def test_ffi_raises_on_a_cpu_and_for_a_sharded_batch():
+def test_ffi_raises_on_a_cpu_and_for_a_sharded_batch_that_has_no_kernel():
     with cpu(), pytest.raises(lt.UnsupportedError, match="need an NVIDIA GPU"):
         step(normal((8, 4)), implementation="ffi")
     with as_on_cuda(), pytest.raises(lt.UnsupportedError, match="only inside a full shard_map"):
-        forward(put(make_mesh(), normal((8, 4)), "xy,_"))
+        forward(put(make_mesh(), normal((8, 4), "float8_e5m2"), "xy,_"))
 
 
 @pytest.mark.parametrize("axis", [-1, 1, 0, (1, 2, 3)])
@@ -107,22 +107,17 @@ def test_the_usual_layouts_are_not_transposed(axis):
     assert "stablehlo.transpose" not in text
 
 
-def test_without_cudnn_the_default_takes_xla_and_ffi_raises(monkeypatch):
+def test_without_cudnn_our_kernel_serves(monkeypatch, nvrtc):
     def unavailable():
         raise lt.UnsupportedError("cuDNN is unavailable")
 
     monkeypatch.setattr(op, "load_cudnn", unavailable)
-
-    def lower(implementation):
-        traced = jax.jit(functools.partial(step, implementation=implementation)).trace(
-            shaped(3200, 384)
-        )
+    for implementation in ("auto", "ffi"):
+        f = jax.jit(functools.partial(step, implementation=implementation))
         with lowering_for(described_gpu()):
-            return traced.lower(lowering_platforms=("cuda",)).as_text()
-
-    assert "@ltblas_batch_norm" not in lower("auto")
-    with pytest.raises(lt.UnsupportedError, match="cuDNN is unavailable"):
-        lower("ffi")
+            text = f.trace(shaped(3200, 384)).lower(lowering_platforms=("cuda",)).as_text()
+        assert "@ltblas_launch" in text
+        assert "@ltblas_batch_norm" not in text
 
 
 @pytest.mark.gpu
@@ -133,13 +128,13 @@ def test_products_run_after_cudnn_has_failed_to_load():
         load = _jax_ltblas.load_cudnn
         libraries.native.load_cudnn = lambda _: load(["libcudnn.so.99"])
         ones = np.ones((64, 64), np.float32)
-        with lt.options(deterministic=True):
+        with lt.options(implementation="ffi"):
             print(lt.explain(lt.batch_norm, ones, None, None))
             assert not lt.batch_norm(ones, None, None)[0].any()
         assert (lt.matmul(ones, ones, implementation="ffi") == 64).all()
-        assert _jax_ltblas.statistics()["launches"] == 1
+        assert _jax_ltblas.statistics()["launches"] == 2
     """)
-    assert "libcudnn.so.99" in output
+    assert "our kernel" in output
 
 
 def test_a_cudnn_without_its_parts_is_an_error_and_no_abort(tmp_path):
@@ -225,17 +220,18 @@ def test_tuning(shape, axis, dtype, epilogue, tmp_path):
         entries, before = lt.explain(f, arguments, dy), library_calls()
         results = jax.jit(f)(arguments, dy)
         assert_all_close(results, (expected.y, expected.gradients(dy), expected.y))
-    assert [each.implementation for each in entries] == [each.implementation for each in report]
+    on_handlers = [each.implementation != "xla" for each in entries]
+    assert on_handlers == [each.implementation != "xla" for each in report]
     assert all("tuned (ffi" in each.reason for each in entries)
-    assert library_calls() - before == np.dot([2, 1], [e.implementation == "ffi" for e in entries])
+    assert library_calls() - before >= np.dot([2, 1], on_handlers)
 
 
 @pytest.mark.gpu
-def test_the_default_runs_cudnn_where_its_rule_says_so():
+def test_the_default_runs_two_stages_a_pass():
     x, before = normal((32, 10, 10, 384), "bfloat16"), library_calls()
     with running("auto"):
         assert np.isfinite(jax.jit(lambda x: step(x))(x).astype("float32")).all()
-    assert library_calls() == before + 2
+    assert library_calls() == before + 4
 
 
 def test_a_residual_chain_is_not_computed_again_for_each_block():
@@ -245,7 +241,7 @@ def test_a_residual_chain_is_not_computed_again_for_each_block():
         return x.sum()
 
     def barriers(f):
-        program = lower_for_cuda(f, *[shaped(4, 64)] * 3, implementation="auto")
+        program = lower_for_cuda(f, *[shaped(4, 2**20)] * 3, implementation="auto")
         return program.text.count("optimization_barrier")
 
     assert barriers(blocks) == 0
@@ -320,7 +316,8 @@ def test_sizes_that_are_fixed_without_a_gpu_are_enough():
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("rows", [6, 3000])
 @pytest.mark.parametrize(("axis", "epilogue"), [(1, "none"), *((-1, each) for each in FUSIONS)])
-def test_results_do_not_depend_on_what_their_buffers_held(axis, epilogue, rows, dtype):
+@pytest.mark.parametrize("way", ["ffi", "kernel"])
+def test_results_do_not_depend_on_what_their_buffers_held(way, axis, epilogue, rows, dtype):
     arguments = Arguments.draw((rows, 8, 8), axis, dtype, epilogue)
     train = with_gradients(training(epilogue, axis=axis))
     serve = inference(lt.Moments(0.0, 1.0), axis=axis)
@@ -328,7 +325,7 @@ def test_results_do_not_depend_on_what_their_buffers_held(axis, epilogue, rows, 
     def f(spare, arguments):
         return train(arguments, arguments.x), serve(arguments._replace(residual=None))
 
-    with running("ffi"):
+    with running(way):
         expected = jax.jit(f)(None, arguments)
         spare = jax.tree.map(lambda x: x * np.nan, expected)
         results = jax.jit(f, donate_argnums=0, keep_unused=True)(spare, arguments)

@@ -9,14 +9,14 @@ import pytest
 
 import jax_ltblas as lt
 
-from support.norms import Arguments, Reference, inference, training, with_gradients
+from support.norms import Arguments, Reference, every_runner, inference, training, with_gradients
 from support.numbers import assert_all_close, assert_close, normal, wide
-from support.ways import every_way, library_ways, running
+from support.ways import library_ways, running
 
 both_layouts = pytest.mark.parametrize("axis", [-1, 1], ids=["channels last", "channels first"])
 
 
-@every_way
+@every_runner
 @pytest.mark.parametrize(
     ("shape", "axis"),
     [
@@ -33,7 +33,7 @@ def test_inference_on_a_large_batch_or_many_channels(shape, axis, way):
         np.testing.assert_allclose(y, 0.999995, atol=2e-7)
 
 
-@every_way
+@every_runner
 @pytest.mark.parametrize("unbiased", [False, True])
 @pytest.mark.parametrize("channels", [1, 3, 8])
 def test_one_value_a_channel(channels, unbiased, way):
@@ -46,7 +46,7 @@ def test_one_value_a_channel(channels, unbiased, way):
         assert_all_close(gradients, (0 * dy, 0 * arguments.scale, dy.ravel()))
 
 
-@every_way
+@every_runner
 @pytest.mark.parametrize("channels", [1, 4])
 def test_a_large_mean(channels, way):
     x = np.arange(10001, 10005, dtype="float32")[:, None].repeat(channels, 1)
@@ -56,7 +56,7 @@ def test_a_large_mean(channels, way):
         np.testing.assert_allclose(y[:, 0], [-1.341635, -0.447212, 0.447212, 1.341635], atol=2e-6)
 
 
-@every_way
+@every_runner
 @both_layouts
 @pytest.mark.parametrize("kind", ["large mean", "outliers", "huge", "tiny", "constant"])
 def test_the_variance_of_a_long_channel(kind, axis, way):
@@ -74,11 +74,14 @@ def test_the_variance_of_a_long_channel(kind, axis, way):
         assert_close(y, expected.y, 1e-4 + rounding / np.sqrt(expected.var.min() + 1e-5))
 
 
+@pytest.mark.parametrize("way", ["xla", pytest.param("kernel", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("rows", [512, 513, 2000])
-def test_an_outlier_in_any_place_spoils_no_variance(rows):
+def test_an_outlier_in_any_place_spoils_no_variance(rows, axis, way):
     x = normal((rows, rows)) + 1e4 * np.eye(rows, dtype="float32")
-    _, moments = lt.batch_norm(x, None, None, implementation="xla")
-    np.testing.assert_allclose(moments.var, wide(x).var(0), rtol=2e-4)
+    with running(way):
+        _, moments = lt.batch_norm(x, None, None, axis=axis)
+        np.testing.assert_allclose(moments.var, wide(x).var(1 - axis), rtol=2e-4)
 
 
 def test_a_large_mean_under_a_mask_that_hides_nan():
@@ -93,7 +96,7 @@ def test_a_large_mean_under_a_mask_that_hides_nan():
     assert np.isfinite(jax.grad(lambda x: moments_of(x).var.sum())(x)).all()
 
 
-@every_way
+@every_runner
 @pytest.mark.parametrize(("unbiased", "expected"), [(False, 1.025), (True, 1.066667)])
 def test_variance_conventions(unbiased, expected, way):
     x, keywords = np.float32([[1], [2], [3], [4]]), {"momentum": 0.9, "unbiased": unbiased}
@@ -102,7 +105,7 @@ def test_variance_conventions(unbiased, expected, way):
         np.testing.assert_allclose(moments.var, [expected], rtol=1e-6)
 
 
-@every_way
+@every_runner
 def test_the_gradient_of_inference_ignores_the_batch(way):
     def f(x):
         return lt.batch_norm_inference(x, 2.0, 0.0, lt.Moments(0.0, 4.0)).sum()
@@ -112,7 +115,7 @@ def test_the_gradient_of_inference_ignores_the_batch(way):
         np.testing.assert_allclose(dx, 0.99999875, rtol=3e-7)
 
 
-@every_way
+@every_runner
 @pytest.mark.parametrize("shape", [(0, 4), (3, 0, 4), (3, 0)])
 def test_an_empty_array(shape, way):
     arguments = Arguments.draw(shape, epilogue="add_relu")
@@ -133,7 +136,7 @@ def test_a_channel_with_no_valid_element_keeps_its_running_moments():
     assert all(np.isfinite(each).all() for each in (y, *gradients[:3]))
 
 
-@every_way
+@every_runner
 @both_layouts
 @pytest.mark.parametrize("epilogue", ["none", "relu", "add_relu"])
 @pytest.mark.filterwarnings("ignore:invalid value")
@@ -151,7 +154,7 @@ def test_a_nan_fills_its_channel_and_no_other(poison, epilogue, axis, way):
             assert_close(np.delete(actual, 0, axis), np.delete(wanted, 0, axis))
 
 
-@every_way
+@every_runner
 @pytest.mark.parametrize("epilogue", ["relu", "add_relu"])
 def test_relu_is_flat_at_zero(epilogue, way):
     # As in a residual block whose last scale starts at zero.
@@ -162,7 +165,7 @@ def test_relu_is_flat_at_zero(epilogue, way):
         assert_all_close(gradients, Reference(arguments, epilogue).gradients(x + 3))
 
 
-@every_way
+@every_runner
 def test_f16_sums_do_not_overflow(way):
     x = (normal((4096, 4)) * 300 + 30_000).astype("float16")
     expected = Reference(Arguments(x, np.ones(4), np.zeros(4)))
@@ -190,7 +193,7 @@ def test_threads():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "way"), [(2**21 - 2, "ffi"), (2**21 + 2, "auto")])
+@pytest.mark.parametrize(("rows", "way"), [(2**21 - 2, "ffi"), (2**21 + 2, "kernel")])
 @pytest.mark.alone
 def test_around_two_to_the_31_elements(rows, way):
     @jax.jit
@@ -213,7 +216,7 @@ def test_around_two_to_the_31_elements(rows, way):
 
 @pytest.mark.every_case
 @pytest.mark.parametrize("is_training", [True, False])
-@pytest.mark.parametrize("epilogue", ["none", "relu", "add_relu"])
+@pytest.mark.parametrize("epilogue", ["none", "relu", "add_relu", "add_silu"])
 @pytest.mark.parametrize("garbage", [np.nan, np.inf, 3e38])
 def test_masked_garbage_reaches_no_gradient(garbage, epilogue, is_training):
     clean, mask = Arguments.draw((8, 4), epilogue=epilogue), np.arange(8)[:, None] < 5
@@ -231,7 +234,8 @@ def test_masked_garbage_reaches_no_gradient(garbage, epilogue, is_training):
     def valid(arguments):
         return jax.tree.map(lambda x: x[:5] if x.ndim == 2 else x, arguments)
 
-    found = gradients(clean._replace(x=np.where(mask, clean.x, garbage)), dy * mask, mask=mask)
+    dirty = jax.tree.map(lambda x: np.where(mask, x, garbage) if x.ndim == 2 else x, clean)
+    found = gradients(dirty, dy * mask, mask=mask)
     assert_all_close(valid(found), gradients(valid(clean), dy[:5]))
     assert not found.x[5:].any()
 

@@ -22,11 +22,19 @@ from support.meshes import (
     sharding,
     spec,
 )
-from support.norms import EPILOGUES, Arguments, Reference, inference, training, with_gradients
+from support.norms import (
+    EPILOGUES,
+    Arguments,
+    Reference,
+    activation_of,
+    every_runner,
+    inference,
+    training,
+    with_gradients,
+)
 from support.numbers import assert_all_close, assert_close, normal
 from support.programs import collectives, saved_arrays
-from support.replay import replayed_calls
-from support.ways import every_way, library_calls, library_ways, running
+from support.ways import cpu, kernel_ways, library_calls, library_ways, running
 
 
 def by_autodiff(epilogue, a, moments=None):
@@ -35,7 +43,7 @@ def by_autodiff(epilogue, a, moments=None):
     mean, var = moments or (a.x.mean(axes), a.x.var(axes))
     y = (a.x - mean) * lax.rsqrt(var + 1e-5) * a.scale + a.bias
     y = y if a.residual is None else y + a.residual
-    return jax.nn.relu(y) if "relu" in epilogue else y, (mean, var)
+    return getattr(jax.nn, activation_of(epilogue) or "identity")(y), (mean, var)
 
 
 def loss_of(f):
@@ -80,19 +88,20 @@ TRANSFORMATIONS = {
 
 
 @pytest.mark.each_value
-@every_way
+@every_runner
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
-def test_transformations_agree_with_autodiff(name, way):
-    arguments, transform = Arguments.draw((6, 4), epilogue="add_relu"), TRANSFORMATIONS[name]
-    expected = jax.jit(transform(loss_of(functools.partial(by_autodiff, "add_relu"))))(arguments)
+@pytest.mark.parametrize("epilogue", ["add_relu", "add_silu"])
+@pytest.mark.parametrize("mask", [None, True], ids=["whole", "in steps"])
+def test_transformations_agree_with_autodiff(mask, epilogue, name, way):
+    arguments, transform = Arguments.draw((6, 4), epilogue=epilogue), TRANSFORMATIONS[name]
+    expected = jax.jit(transform(loss_of(functools.partial(by_autodiff, epilogue))))(arguments)
     with running(way):
-        assert_all_close(
-            jax.jit(transform(loss_of(training("add_relu"))))(arguments), expected, 1e-4
-        )
+        found = jax.jit(transform(loss_of(training(epilogue, mask=mask))))(arguments)
+        assert_all_close(found, expected, 1e-4)
 
 
 @pytest.mark.each_value
-@every_way
+@every_runner
 @pytest.mark.parametrize("name", Arguments._fields)
 def test_the_gradient_of_one_argument(name, way):
     arguments = Arguments.draw((6, 4), epilogue="add_relu")
@@ -107,15 +116,16 @@ def test_the_gradient_of_one_argument(name, way):
 
 
 @pytest.mark.each_value
-@every_way
+@every_runner
 @pytest.mark.parametrize("order", ["vmap of grad", "grad of vmap"])
 @pytest.mark.parametrize(
     "in_axes",
     [(0, None, None, 0), (1, 0, 1, 2), (2, None, 0, None), (None, 0, None, None)],
     ids=str,
 )
-def test_vmap_is_one_call_a_pass(in_axes, order, way):
-    one = Arguments.draw((7, 4), epilogue="add_relu")
+@pytest.mark.parametrize("mask", [None, True], ids=["whole", "in steps"])
+def test_vmap_adds_no_calls(mask, in_axes, order, way):
+    one = Arguments.draw((6, 4), epilogue="add_relu")
     arguments = Arguments(
         *(
             x if axis is None else np.stack([x, x[::-1] / 2, x**2], axis)
@@ -132,8 +142,10 @@ def test_vmap_is_one_call_a_pass(in_axes, order, way):
     expected = jax.jit(mapped(functools.partial(by_autodiff, "add_relu")))(arguments)
     with running(way):
         before = library_calls()
-        assert_all_close(jax.jit(mapped(training("add_relu")))(arguments), expected, 1e-4)
-        assert way in ("xla", "auto") or library_calls() == before + 2
+        assert_all_close(
+            jax.jit(mapped(training("add_relu", mask=mask)))(arguments), expected, 1e-4
+        )
+        assert way in ("xla", "auto") or library_calls() == before + (4 if mask else 2)
 
 
 @library_ways
@@ -159,7 +171,7 @@ def test_instance_and_group_normalisation_and_nested_vmap(way):
 @pytest.mark.parametrize("implementation", ["auto", "xla"])
 @pytest.mark.parametrize("epilogue", EPILOGUES)
 @pytest.mark.parametrize("mode", ["training", "masked", "inference"])
-def test_a_gradient_keeps_no_activation_but_x_and_y(mode, epilogue, implementation):
+def test_a_gradient_keeps_x_and_at_most_one_more_activation(mode, epilogue, implementation):
     arguments = jax.tree.map(jnp.asarray, Arguments.draw((8, 32, 64), -1, "bfloat16", epilogue))
     keywords = {"epilogue": epilogue, "implementation": implementation}
     f = {
@@ -167,37 +179,39 @@ def test_a_gradient_keeps_no_activation_but_x_and_y(mode, epilogue, implementati
         "masked": training(mask=np.ones((8, 32, 1), bool), **keywords),
         "inference": inference((arguments.bias, arguments.scale**2), **keywords),
     }[mode]
-    assert saved_arrays(jax.jit(f), arguments, size=arguments.x.size) <= 1 + ("relu" in epilogue)
+    assert saved_arrays(jax.jit(f), arguments, size=arguments.x.size) <= 1 + ("add_" in epilogue)
     pullback = jax.vjp(jax.jit(f), arguments)[1]
     assert sum(x.nbytes for x in jax.tree.leaves(pullback)) < 2.3 * arguments.x.nbytes
 
 
-def test_the_default_carries_no_reserve_space_that_is_mostly_padding():
-    arguments = jax.tree.map(jnp.asarray, Arguments.draw((4096, 4), -1, "bfloat16", "add_relu"))
-    pullback = jax.vjp(jax.jit(training("add_relu")), arguments)[1]
-    assert sum(x.nbytes for x in jax.tree.leaves(pullback)) < 2.1 * arguments.x.nbytes
+@pytest.mark.every_case
+@pytest.mark.parametrize("mask", [None, True], ids=["whole", "in steps"])
+@pytest.mark.parametrize(("shape", "axis"), [((64, 64), -1), ((4096, 4), -1), ((64, 8, 7, 7), 1)])
+def test_a_residual_and_relu_cost_the_gradient_a_bit_an_element(shape, axis, mask):
+    arguments = jax.tree.map(jnp.asarray, Arguments.draw(shape, axis, "bfloat16", "add_relu"))
+    pullback = jax.vjp(jax.jit(training("add_relu", axis=axis, mask=mask)), arguments)[1]
+    large = {id(x): x.nbytes for x in jax.tree.leaves(pullback) if x.size > 256}
+    assert sum(large.values()) == arguments.x.nbytes + arguments.x.size // 8
 
 
-@library_ways
-def test_a_backward_pass_never_reads_a_reserve_space_that_xla_left_blank(way):
+@pytest.mark.parametrize("way", kernel_ways.args[1])
+def test_the_passes_may_run_on_different_implementations(way):
     arguments = Arguments.draw((33, 8), epilogue="add_relu")
     expected = Reference(arguments, "add_relu")
     dy, f = expected.cotangent("float32"), training("add_relu", implementation="auto")
 
     def forward(arguments):
-        # That option sends the default to cuDNN wherever there is a GPU.
-        with lt.options(deterministic=True):
-            return jax.vjp(f, arguments, has_aux=True)[1]
+        return jax.vjp(f, arguments, has_aux=True)[1]
 
-    with jax.default_device(jax.devices("cpu")[0]):
+    with cpu():
         from_xla = jax.device_get(jax.jit(forward)(arguments))
     with running(way):
-        from_cudnn = jax.jit(forward)(arguments)
-        for pullback, fusion in ((from_xla, "none"), (from_cudnn, "add_relu")):
-            before = library_calls()
-            assert_all_close(jax.jit(lambda p: p(dy))(pullback), expected.gradients(dy))
-            assert library_calls() > before
-            assert way == "ffi" or replayed_calls[-1][1].fusion == fusion
+        from_kernel = jax.device_get(jax.jit(lambda a: forward(a))(arguments))
+        before = library_calls()
+        assert_all_close(jax.jit(lambda p: p(dy))(from_xla), expected.gradients(dy))
+        assert library_calls() > before
+    with cpu():
+        assert_all_close(jax.jit(lambda p: p(dy))(from_kernel), expected.gradients(dy))
 
 
 @library_ways
@@ -210,12 +224,14 @@ def test_within_one_program_that_check_costs_nothing(way):
 
 
 SHAPE = (16, 12, 6, 8)
+# Each of eight devices sends three moments, and a gradient needs a few sums.
+MOST_MOVED = (3 * 8 + 6) * SHAPE[-1]
 
 
 def assert_only_channels_move(program):
     moved = collectives(program)
     assert "all-gather" not in moved
-    assert sum(moved.values()) <= 16 * SHAPE[-1]
+    assert sum(moved.values()) <= MOST_MOVED
 
 
 def case(mask=True):
@@ -241,7 +257,50 @@ def test_a_sharded_batch(layout, is_set, implementation, axis_type):
     assert results[0].sharding.is_equivalent_to(sharding(mesh, layout), 4)
     if layout[-1] == "_":
         assert_only_channels_move(program)
-    assert sum(collectives(program).values()) <= 16 * SHAPE[-1]
+    assert sum(collectives(program).values()) <= MOST_MOVED
+
+
+@pytest.mark.each_value
+@every_place
+@every_axis_type
+@pytest.mark.parametrize("is_masked", [False, True], ids=["whole", "masked"])
+@pytest.mark.parametrize("how", ["sharded", "axis_name"])
+def test_each_device_runs_the_kernels_with_one_exchange_a_pass(how, is_masked, axis_type, place):
+    mesh, rows = make_mesh(axis_type, place), spec("xy,_,_,_")
+    mask = np.arange(16).reshape(-1, 1, 1, 1) > (4 if is_masked else -1)
+    arguments, dy, expected = case(mask)
+    x, residual, dy, mask = (put(mesh, each, "xy,_,_,_") for each in (*arguments[::3], dy, mask))
+
+    def f(a, mask):
+        name = ("x", "y") if how == "axis_name" else None
+        return training("add_relu", axis_name=name, mask=mask if is_masked else None)(a)
+
+    if how == "axis_name":
+        specs = Arguments(rows, spec(""), spec(""), rows), rows
+        f = jax.shard_map(f, in_specs=specs, out_specs=(rows, spec("")))
+    both, placed = with_gradients(lambda a: f(a, mask)), arguments._replace(x=x, residual=residual)
+    with jax.set_mesh(mesh), on_handlers(place):
+        program = both.lower(placed, dy).compile()
+        assert_all_close(program(placed, dy), expected)
+        assert len({each.problem for each in lt.explain(both, placed, dy)}) >= 4
+    assert_only_channels_move(program)
+    assert program.as_text().count(" all-reduce(") <= 2
+
+
+def test_rows_that_devices_split_unevenly():
+    mesh, arguments = make_mesh(), Arguments.draw((11, 3, 8), epilogue="relu")
+    expected = Reference(arguments, "relu")
+    dy = expected.cotangent("float32")
+
+    def f(a):
+        x = lax.with_sharding_constraint(a.x, sharding(mesh, "xy,_,_"))
+        y, moments = training("relu")(a._replace(x=x))
+        return lax.with_sharding_constraint(y, sharding(mesh, "xy,_,_")), moments
+
+    with on_handlers():
+        results = with_gradients(f)(arguments, dy)
+        assert "mask" not in str(lt.explain(f, arguments))
+    assert_all_close(results, (expected.y, expected.mean, expected.var, expected.gradients(dy)))
 
 
 @pytest.mark.parametrize("implementation", ["auto", "xla"])

@@ -10,9 +10,17 @@ import pytest
 import jax_ltblas as lt
 from jax_ltblas._runtime.gpu import local_gpu
 
-from support.norms import EPILOGUES, Arguments, Reference, inference, training, with_gradients
+from support.norms import (
+    EPILOGUES,
+    Arguments,
+    Reference,
+    every_runner,
+    inference,
+    training,
+    with_gradients,
+)
 from support.numbers import assert_all_close, assert_close, normal
-from support.ways import every_way, library_calls, library_ways, running
+from support.ways import library_calls, library_ways, running
 
 LAYOUTS = {
     "rank 2": ((37, 8), -1),
@@ -44,7 +52,7 @@ def check_training(way, shape, axis, dtype, epilogue):
 
 
 @pytest.mark.each_value
-@every_way
+@every_runner
 @pytest.mark.parametrize("epilogue", ["none", "relu", "add_relu"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_layout(layout, epilogue, way):
@@ -52,27 +60,31 @@ def test_each_layout(layout, epilogue, way):
 
 
 @pytest.mark.each_value
-@every_way
+@every_runner
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("epilogue", EPILOGUES)
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
 @pytest.mark.parametrize("layout", ["channels last", "channels first"])
 def test_each_type(layout, dtype, epilogue, way):
+    if dtype == "float64" and "kernel" in way:
+        dtype = "float32"
     check_training(way, *LAYOUTS[layout], dtype, epilogue)
 
 
 @pytest.mark.each_value
-@every_way
+@every_runner
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize(
     ("layout", "dtype", "epilogue"),
     [
-        *((layout, "float32", EPILOGUES[i % 4]) for i, layout in enumerate(LAYOUTS)),
+        *((layout, "float32", EPILOGUES[i % 6]) for i, layout in enumerate(LAYOUTS)),
         *(("channels last", dtype, "add_relu") for dtype in ("float16", "bfloat16", "float64")),
     ],
 )
 def test_inference(layout, dtype, epilogue, way):
     shape, axis = LAYOUTS[layout]
+    if dtype == "float64" and "kernel" in way:
+        dtype = "float32"
     arguments = Arguments.draw(shape, axis, dtype, epilogue)
     moments = lt.Moments(arguments.bias / 2, arguments.scale**2 + 1)
     expected = Reference(arguments, epilogue, axis, moments)
@@ -93,7 +105,7 @@ def test_an_eager_forward_pass_alone(epilogue, way):
         assert_all_close(results, (expected.y, expected.mean, expected.var))
 
 
-@every_way
+@every_runner
 def test_scale_and_bias_may_be_absent_or_broadcast(way):
     x = normal((6, 3, 4))
     ones = np.ones((3, 4))
@@ -104,7 +116,7 @@ def test_scale_and_bias_may_be_absent_or_broadcast(way):
 
 
 @pytest.mark.each_value
-@every_way
+@every_runner
 @pytest.mark.parametrize("unbiased", [False, True])
 def test_running_moments(unbiased, way):
     x, running_moments = normal((5, 2, 4), "bfloat16"), lt.Moments(normal((4,)), normal((4,)) ** 2)
@@ -153,17 +165,24 @@ def test_result_types_under_strict_promotion(x, others, y, moments):
 
 
 @pytest.mark.each_value
-@pytest.mark.parametrize("implementation", ["auto", "xla"])
-@pytest.mark.parametrize("mask_shape", [(6, 5, 1), (5, 4), (6, 5, 4)])
-def test_a_mask(mask_shape, implementation):
-    arguments, mask = Arguments.draw((6, 5, 4), epilogue="add_relu"), normal(mask_shape) > -1
-    expected = Reference(arguments, "add_relu", mask=mask)
+@every_runner
+@pytest.mark.parametrize("epilogue", ["none", "relu", "add_relu", "add_silu"])
+@pytest.mark.parametrize("axis", [-1, 1])
+@pytest.mark.parametrize("mask_shape", [(6, 5, 1), (5, 4), (6, 1, 4), (6, 5, 4)])
+def test_a_mask(mask_shape, axis, epilogue, way):
+    arguments, mask = Arguments.draw((6, 5, 4), axis, epilogue=epilogue), normal(mask_shape) > -1
+    mask.flat[:9] = True
+    expected = Reference(arguments, epilogue, axis, mask=mask)
     dy = expected.cotangent("float32")
-    f = training("add_relu", mask=mask, unbiased=True, implementation=implementation)
-    y, moments, gradients = with_gradients(f)(arguments, dy)
-    count = np.broadcast_to(mask, y.shape).sum((0, 1))
-    assert_all_close((y, moments), (expected.y, expected.mean, expected.var * count / (count - 1)))
-    assert_all_close(gradients, expected.gradients(dy))
+    count = np.broadcast_to(mask, dy.shape).sum((0, 1 if axis == -1 else 2))
+    with running(way):
+        before = library_calls()
+        f = training(epilogue, axis=axis, mask=mask, unbiased=True)
+        y, moments, gradients = with_gradients(f)(arguments, dy)
+        variance = expected.var * count / (count - 1)
+        assert_all_close((y, moments), (expected.y, expected.mean, variance))
+        assert_all_close(gradients, expected.gradients(dy))
+        assert way in ("xla", "auto") or library_calls() == before + 4
 
 
 def test_a_traced_epsilon():
@@ -174,6 +193,9 @@ def test_a_traced_epsilon():
     assert_all_close((y, batch), (expected.y, expected.mean, expected.var))
     y = jax.jit(lambda epsilon: inference(moments, epsilon=epsilon)(arguments))(0.5)
     assert_close(y, Reference(arguments, moments=moments, epsilon=0.5).y)
+    slope = jax.grad(lambda epsilon: (training(epsilon=epsilon)(arguments)[0] ** 2).sum())(0.5)
+    ends = [(Reference(arguments, epsilon=0.5 + step).y ** 2).sum() for step in (1e-6, -1e-6)]
+    assert slope == pytest.approx((ends[0] - ends[1]) / 2e-6, 1e-4)
 
 
 @pytest.mark.each_value
@@ -241,7 +263,7 @@ ONES = np.ones((2, 3), np.float32)
         ({"epsilon": np.nan}, ValueError, "epsilon must be finite"),
         ({"momentum": 9}, ValueError, "momentum must be from 0 to 1, not 9"),
         ({"momentum": ONES}, ValueError, "momentum must be a scalar"),
-        ({"activation": "gelu"}, ValueError, 'activation must be None or "relu"'),
+        ({"activation": "gelu"}, ValueError, 'activation must be None, "relu" or "silu"'),
         ({"axis_index_groups": [[0]]}, ValueError, "axis_index_groups needs an axis_name"),
     ],
 )

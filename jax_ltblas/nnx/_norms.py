@@ -1,21 +1,23 @@
-"""`BatchNorm`, Flax's layer on this package's batch normalisation."""
+"""Flax's batch and group norm layers, on this package's normalisation."""
 
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jax_ltblas._core.options import Implementation, resolve_options
-from jax_ltblas._ops.batch_norm.api import Arguments, batch_norm, batch_norm_inference
+from jax_ltblas._ops.batch_norm.api import Activation, Arguments, batch_norm, batch_norm_inference
+from jax_ltblas._ops.batch_norm.group_norm import in_groups
 from jax_ltblas._ops.batch_norm.reference import Moments
 
 
 class BatchNorm(nnx.BatchNorm):
-    """`flax.nnx.BatchNorm`, with its arguments, state and promotion, and a fused ReLU and residual.
+    """`flax.nnx.BatchNorm`, with its state and promotion, and a fused activation and residual.
 
     Args:
-        activation: `None` or `"relu"`.
+        activation: `None`, `"relu"` or `"silu"`.
         implementation: as in `options`; `None` takes it from there at each call.
 
     `use_fast_variance` has no effect: the variance is accurate at a large mean either way.
@@ -27,11 +29,11 @@ class BatchNorm(nnx.BatchNorm):
         self,
         num_features: int,
         *,
-        activation: Literal["relu"] | None = None,
+        activation: Activation = None,
         implementation: Implementation | None = None,
         **flax_arguments: Any,
     ) -> None:
-        Arguments("BatchNorm").has_relu(activation)
+        Arguments("BatchNorm").activation(activation)
         resolve_options(implementation)
         super().__init__(num_features, **flax_arguments)
         self.activation = activation
@@ -88,3 +90,58 @@ class BatchNorm(nnx.BatchNorm):
                 "Pass it to one, or call train() or eval() on the model."
             )
         return chosen
+
+
+class GroupNorm(nnx.GroupNorm):
+    """`flax.nnx.GroupNorm`, with its arguments, state and promotion, and a fused activation.
+
+    Args:
+        activation: `None`, `"relu"` or `"silu"`.
+        implementation: as in `options`; `None` takes it from there at each call.
+
+    `use_fast_variance` has no effect: the variance is accurate at a large mean either way.
+    """
+
+    __module__ = "jax_ltblas.nnx"
+
+    def __init__(
+        self,
+        num_features: int,
+        num_groups: int | None = 32,
+        group_size: int | None = None,
+        *,
+        activation: Activation = None,
+        implementation: Implementation | None = None,
+        **flax_arguments: Any,
+    ) -> None:
+        Arguments("GroupNorm").activation(activation)
+        resolve_options(implementation)
+        super().__init__(num_features, num_groups, group_size, **flax_arguments)
+        self.activation = activation
+        self.implementation = implementation
+
+    def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
+        """Gives `activation(normalised * scale + bias)`."""
+        scale, bias = (None if each is None else each[...] for each in (self.scale, self.bias))
+        x, scale, bias = self.promote_dtype((x, scale, bias), dtype=self.dtype)
+        if x.shape[-1:] != (features := self.num_groups * self.group_size,):
+            raise ValueError(f"GroupNorm: x {x.shape} must have {features} channels last")
+        terms = [each for each in (scale, bias) if each is not None and self.dtype is None]
+        reduced = self.reduction_axes
+        if reduced is not None:
+            # Flax takes the last of them for the channels, whichever it names.
+            reduced = sorted({axis % x.ndim for axis in np.atleast_1d(reduced).tolist()})[:-1]
+        return in_groups(
+            "GroupNorm",
+            x.astype(jnp.result_type(self.dtype or x, *terms)),
+            scale,
+            bias,
+            self.num_groups,
+            self.epsilon,
+            self.activation,
+            self.implementation,
+            reduction_axes=reduced,
+            mask=mask,
+            axis_name=self.axis_name,
+            axis_index_groups=self.axis_index_groups,
+        )
