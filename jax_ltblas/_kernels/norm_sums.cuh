@@ -2,15 +2,28 @@
 // of them in a fixed order, and all get the same bits.
 #pragma once
 
-constexpr int PartsFor(int most) { return most >= 32 ? 32 : most < 2 ? 1 : 2 * PartsFor(most / 2); }
+constexpr int PartsFor(int most) { return most < 2 ? 1 : 2 * PartsFor(most / 2); }
 constexpr int kParts = PartsFor(THREADS / TILE);
 static_assert(TILE <= THREADS);
 
-__device__ inline float OverParts(float value) {
+// Every thread of the block must call this.
+__device__ inline void SumOverParts(float& first, float& second) {
 #pragma unroll
-  for (int distance = 1; distance < kParts; distance *= 2)
-    value += __shfl_xor_sync(~0u, value, distance);
-  return value;
+  for (int distance = 1; distance < kParts && distance < 32; distance *= 2) {
+    first += __shfl_xor_sync(~0u, first, distance);
+    second += __shfl_xor_sync(~0u, second, distance);
+  }
+  if constexpr (kParts > 32) {
+    __shared__ float by_warp[THREADS / 32][2];
+    __syncthreads();
+    if (threadIdx.x % 32 == 0)
+      by_warp[threadIdx.x / 32][0] = first, by_warp[threadIdx.x / 32][1] = second;
+    __syncthreads();
+    const auto* const own = by_warp + threadIdx.x / kParts * (kParts / 32);
+    first = second = 0;
+#pragma unroll
+    for (int i = 0; i < kParts / 32; ++i) first += own[i][0], second += own[i][1];
+  }
 }
 
 // The sums of values' distances from a pivot. It stays near their mean, so nothing cancels.
@@ -42,14 +55,15 @@ struct alignas(16) Spread {
       const Spread each = get(i);
       all.count += each.count, all.pivot += fmaf(each.count, each.pivot, each.sum);
     }
-    all.count = OverParts(all.count);
-    all.pivot = __fdividef(OverParts(all.pivot), fmaxf(all.count, 1));
+    SumOverParts(all.count, all.pivot);
+    all.pivot = __fdividef(all.pivot, fmaxf(all.count, 1));
 #pragma unroll 8
     for (int i = threadIdx.x % kParts; i < count; i += kParts) {
       const Spread each = get(i).About(all.pivot);
       all.sum += each.sum, all.squares += each.squares;
     }
-    return {all.count, all.pivot, OverParts(all.sum), OverParts(all.squares)};
+    SumOverParts(all.sum, all.squares);
+    return all;
   }
 
   float count, pivot, sum, squares;
@@ -65,7 +79,8 @@ struct alignas(8) Pull {
       const Pull each = get(i);
       all.plain += each.plain, all.weighted += each.weighted;
     }
-    return {OverParts(all.plain), OverParts(all.weighted)};
+    SumOverParts(all.plain, all.weighted);
+    return all;
   }
 
   float plain, weighted;

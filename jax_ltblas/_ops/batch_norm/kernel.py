@@ -20,6 +20,7 @@ Arrays = Sequence[jax.Array]
 
 # The kernel counts rows, channels and a channel's packs in 32 bits.
 _COUNT_LIMIT = 2**31 - 2**20
+_FEW_VALUES = 16
 
 
 def _axis_runs(problem: NormProblem) -> list[list[int]]:
@@ -60,6 +61,8 @@ def judge(problem: NormProblem, tiling: Tiling, target: Target) -> Verdict:
         return Verdict(False, "XLA's one pass is as fast, and fuses with its neighbours")
     if tiling.wastes_blocks(target.multiprocessors, waves=2):
         return Verdict(False, "with so many channels of so few values, XLA is as fast")
+    if problem.rows * tiling.view.group_size <= _FEW_VALUES and not problem.norm.is_step:
+        return Verdict(False, "XLA sums so few values a channel inside its other kernels")
     return Verdict(True, "our kernel comes nearer to the memory's bandwidth, in fewer launches")
 
 

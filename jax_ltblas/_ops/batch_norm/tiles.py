@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from jax_ltblas._arrays.blocks import block_count
+from jax_ltblas._arrays.blocks import block_count, round_up
 from jax_ltblas._core.dtypes import BF16, F32
 from jax_ltblas._ops.batch_norm.reference import Extra
 from jax_ltblas._runtime.launch import In, Kernel, Out
@@ -29,6 +29,8 @@ _ROW_BYTES_UP_TO = ((2**20, 32), (2**24, 64), (2**27 - 1, 128), (math.inf, 256))
 _SMALL_BYTES, _LARGE_BYTES = 2**21, 2**25
 # So few steps take less time than a second stage would.
 _FEW_STEPS = 4
+# A thread merges at most this many slabs' sums. More take a stage of their own.
+_MOST_MERGED = 24
 
 
 class View(NamedTuple):
@@ -95,11 +97,16 @@ class Tiling(NamedTuple):
         return is_many and self.view.bytes < self.tiles * _BUSY_BYTES
 
     def in_slabs(self, multiprocessors: int) -> "Tiling":
-        """Cuts the rows so that one wave of blocks fills the card."""
+        """Cuts the rows so that the blocks fill the card, in one wave if that is nearly full."""
         is_small = self.view.bytes < _SMALL_BYTES
         blocks = multiprocessors if is_small else self.resident_blocks(multiprocessors)
-        slabs = min(max(blocks // self.tiles, 1), self.steps)
-        return self._replace(slabs=slabs if self.steps > _FEW_STEPS else 1)
+        least = min(max(blocks // self.tiles, 1), self.steps) if self.steps > _FEW_STEPS else 1
+        most = min(self.view.bytes // (4 * _BUSY_BYTES * self.tiles), least + 8)
+
+        def fill(slabs: int) -> float:
+            return min(self.tiles * slabs / round_up(self.tiles * slabs, blocks), 0.85)
+
+        return self._replace(slabs=max(range(least, max(most, least) + 1), key=fill))
 
 
 def tilings_for(view: View, for_bits: bool, multiprocessors: int) -> list[Tiling]:
@@ -129,7 +136,7 @@ def _across(view: View, threads: int, widest: int, row_bytes: int) -> Tiling | N
     channel_bytes = view.extent * view.dtype.itemsize
     pack = math.gcd(widest, view.channels * view.extent)
     fold = math.gcd(widest // pack, view.rows) if view.extent == 1 else 1
-    if fold > 1 and view.channels * channel_bytes <= 4 * row_bytes:
+    if fold > 1 and view.channels * channel_bytes <= row_bytes * (2 if pack >= 4 else 4):
         tiling = Tiling(view, threads, pack * fold, view.channels, fold)
     else:
         least = math.lcm(pack // math.gcd(pack, view.extent), view.group_size)
@@ -170,8 +177,12 @@ class Pass:
         if source == "Totals" or tiling.slabs == 1:
             return self._stage(source, target, tiling.slabs)
         [sums] = self._stage("Elements", "Slabs", tiling.slabs)
+        view = tiling.view._replace(extent=1, group_size=1)
+        merging = dataclasses.replace(self, tiling=Tiling(view, 128, 1, 4))
         if target == "Totals":
-            return self._stage("Slabs", "Totals", 1, sums)
+            return merging._stage("Slabs", "Totals", 1, sums)
+        if tiling.slabs * tiling.channels > _MOST_MERGED * tiling.threads:
+            [sums] = merging._stage("Slabs", "Slabs", 1, sums)
         return self._stage("Slabs", "Elements", tiling.slabs, sums)
 
     def _stage(self, source: Form, target: Form, slabs: int, sums: Any = None) -> list[jax.Array]:

@@ -51,7 +51,8 @@ def explained(f, *args, implementation="auto", **options):
     ("f", "x", "runner", "reason"),
     [
         (step, shaped(32, 10, 10, 384), "kernel", "nearer to the memory's bandwidth"),
-        (step, shaped(4, 64), "kernel", "slabs 1"),
+        (step, shaped(40, 64), "kernel", "slabs 1"),
+        (step, shaped(4, 64), "xla", "so few values"),
         (step, shaped(2**21, 1024), "ffi", "our kernel"),
         (functools.partial(step, axis=1), shaped(32, 384, 10, 10), "kernel", "our kernel"),
         (jax.vmap(step), shaped(2, 3200, 384), "kernel", "our kernel"),

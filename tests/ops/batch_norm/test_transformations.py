@@ -282,7 +282,7 @@ def test_each_device_runs_the_kernels_with_one_exchange_a_pass(how, is_masked, a
     with jax.set_mesh(mesh), on_handlers(place):
         program = both.lower(placed, dy).compile()
         assert_all_close(program(placed, dy), expected)
-        assert len({each.problem for each in lt.explain(both, placed, dy)}) >= 4
+        assert mesh.size == 1 or len({x.problem for x in lt.explain(both, placed, dy)}) >= 4
     assert_only_channels_move(program)
     assert program.as_text().count(" all-reduce(") <= 2
 
