@@ -35,7 +35,7 @@ def forward_alone(both_passes: Any) -> sweeping.Program:
 
 
 def compiled(row: Row, is_forward_alone: bool) -> dict[str, sweeping.Program]:
-    programs = {}
+    programs: dict[str, sweeping.Program] = {}
     for name, both_passes in (("flax", row.baseline), ("ours", row.ours)):
         function = forward_alone(both_passes) if is_forward_alone else both_passes
         programs[name] = jax.jit(function).lower(*shapes_of(row.operands)).compile()

@@ -27,8 +27,9 @@ from jax_ltblas._ops.policies import dots_saveable
 from jax_ltblas._ops.products import dot_general, gemm, gemv, linear, matmul
 from jax_ltblas._ops.quantize import quantize
 from jax_ltblas._ops.ragged.api import ragged_dot, ragged_dot_general
+from jax_ltblas._ops.recipes.dense import quantized_dot_general
+from jax_ltblas._ops.recipes.ragged import quantized_ragged_dot
 from jax_ltblas._ops.sparse.container import Sparse, prune, sparsify
-from jax_ltblas._ops.training import quantized_dot_general
 from jax_ltblas.tuning._tune import tune
 
 __all__ = [
@@ -62,6 +63,7 @@ __all__ = [
     "prune",
     "quantize",
     "quantized_dot_general",
+    "quantized_ragged_dot",
     "ragged_dot",
     "ragged_dot_general",
     "slogdet",

@@ -5,6 +5,7 @@ import warnings
 from jax_ltblas._bench import qwen
 from jax_ltblas._bench.batch_norm import batch_norm_rows
 from jax_ltblas._bench.blas import blas_rows
+from jax_ltblas._bench.eight_bits import eight_bit_rows
 from jax_ltblas._bench.fused import fused_rows
 from jax_ltblas._bench.gpt2 import gpt2_rows
 from jax_ltblas._bench.linear_algebra import linear_algebra_rows
@@ -46,6 +47,7 @@ def standard_rows() -> list[Row]:
         *ragged_rows(),
         *fused_rows(),
         *quantized_rows(),
+        *eight_bit_rows(),
         *weight_rows(),
         *activation_rows(),
         *sparse_rows(),

@@ -28,12 +28,12 @@ def _weight(*shape: int) -> Operand:
     return Operand(shape, BF16, shape[-2] ** -0.5)
 
 
-def swiglu_row(tokens: int, width: int, hidden: int) -> Row:
+def swiglu_row(tokens: int, width: int, hidden: int, recipe: str | None = None) -> Row:
     def plain(x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array) -> jax.Array:
         return (jax.nn.silu(x @ gate) * (x @ up)) @ down
 
     def ours(x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array) -> jax.Array:
-        return lt.mlp(x, up, down, w_gate=gate, activation="silu")
+        return lt.mlp(x, up, down, w_gate=gate, activation="silu", recipe=recipe)
 
     x, up = Operand((tokens, width), BF16), _weight(width, hidden)
     return Row(
@@ -95,7 +95,9 @@ def _pytorch_moe(torch: Any, experts: Any, dy: Any, *arrays: Any) -> Any:
     return y.detach(), *torch.autograd.grad(y, leaves, dy)
 
 
-def moe_row(tokens: int, width: int, hidden: int, chosen: int, count: int) -> Row:
+def moe_row(
+    tokens: int, width: int, hidden: int, chosen: int, count: int, recipe: str | None = None
+) -> Row:
     """lax.ragged_dot would take tens of gigabytes, so the baseline has our own."""
 
     def unfused(
@@ -110,7 +112,7 @@ def moe_row(tokens: int, width: int, hidden: int, chosen: int, count: int) -> Ro
         )
 
     def ours(experts: jax.Array, x: jax.Array, gates: jax.Array, *weights: jax.Array) -> jax.Array:
-        return lt.moe(x, experts, gates, *weights[1:], w_gate=weights[0])
+        return lt.moe(x, experts, gates, *weights[1:], w_gate=weights[0], recipe=recipe)
 
     def route(noise: jax.Array, *_: jax.Array) -> jax.Array:
         """The experts are about as uneven as the groups of the ragged rows."""

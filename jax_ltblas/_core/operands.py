@@ -83,6 +83,11 @@ def with_auto_axes(function: Callable[..., T], shardings: Any, *arguments: Any) 
     return jax.tree.map(_on, call(*arguments), shardings)
 
 
+def is_spread_over_devices(x: jax.Array) -> bool:
+    mesh = jax.typeof(x).sharding.mesh
+    return any(size > 1 for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
+
+
 def sharding_like_x(arrays: Any) -> Any:
     """Gives the explicit sharding, if any, that splits tokens as the first of the arrays does.
 

@@ -1,11 +1,11 @@
 // The quantising kernels share this code. The host defines INPUT and OUTPUT as a Type.
 #pragma once
 
-enum Type { float16, bfloat16, float32, int8, float8_e4m3fn, float8_e5m2 };
+#include "narrowing.cuh"
 
 constexpr int kPatch = 8;
 constexpr int kInputBytes = INPUT == float32 ? 4 : 2, kWords = kPatch * kInputBytes / 4;
-constexpr unsigned kAllLanes = ~0u, kMagnitudeBits = 0x7fffffff, kInfinityBits = 0x7f800000;
+constexpr unsigned kAllLanes = ~0u;
 
 // One thread holds this input: 8 runs of 8 consecutive elements.
 struct Patch {
@@ -55,28 +55,6 @@ __device__ unsigned AcrossLanes(unsigned value, int first_step, int end) {
     value = max(value, __shfl_xor_sync(kAllLanes, value, step));
   }
   return value;
-}
-
-__device__ float ScaleFor(unsigned maximum) {
-  constexpr double kLargest = OUTPUT == int8 ? 127 : OUTPUT == float8_e4m3fn ? 448 : 57344;
-  constexpr float kInverse = 1 / kLargest, kSmallestNormal = 0x1p-126f;
-  if (maximum >= kInfinityBits) return __uint_as_float(kMagnitudeBits);
-  return maximum == 0 ? 1.0f : fmaxf(__uint_as_float(maximum) * kInverse, kSmallestNormal);
-}
-
-// Rounds to nearest and saturates. The first value goes in the low byte.
-__device__ unsigned Narrow(float first, float second) {
-  if (OUTPUT == int8) {
-    const auto byte = [](float x) { return max(min(__float2int_rn(x), 127), -127) & 0xff; };
-    return byte(first) | byte(second) << 8;
-  }
-  unsigned short pair = 0;
-  if constexpr (OUTPUT == float8_e4m3fn) {
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
-  } else if constexpr (OUTPUT == float8_e5m2) {
-    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
-  }
-  return pair;
 }
 
 // Writes 8 bytes of a row-major matrix, less any that lie beyond it.

@@ -12,6 +12,8 @@ extern "C" __global__ void __launch_bounds__((1 + kMultipliers) * kWarpgroup, 1)
 #if K_PARTS > 1
                 const __grid_constant__ TensorMap second_a,
                 const __grid_constant__ TensorMap second_b,
+#elif IS_8_BITS
+                const float* a_scales, const float* b_scales,
 #endif
                 Result* result, Result* preactivation,
 #if STORES_BOXES
@@ -26,6 +28,8 @@ extern "C" __global__ void __launch_bounds__((1 + kMultipliers) * kWarpgroup, 1)
   const int warp = Warp();
 #if K_PARTS > 1
   const Operands operands{a, b, second_a, second_b, {}};
+#elif IS_8_BITS
+  const Operands operands{a, b, a, b, {}, {a_scales, b_scales, b_scales}};
 #else
   const Operands operands{a, b, a, b, {}};
 #endif

@@ -1,4 +1,5 @@
-// Multiplies f16 or bf16 matrices on Hopper's tensor cores, with sums in f32.
+// Multiplies matrices on Hopper's tensor cores, with sums in f32. 8-bit operands also take
+// gemm_scales.cuh and gemm_scaled_sums.cuh.
 //
 // Blocks are persistent, and work through tiles of 128×TILE_N. One warp finds each tile in the
 // schedule, and has TMA load its operands into a ring of stages. Two warpgroups each multiply 64 of
@@ -18,6 +19,9 @@
 
 #include "gemm_patches.cuh"
 #include "gemm_schedules.cuh"
+#if IS_8_BITS
+#include "gemm_scales.cuh"
+#endif
 
 constexpr int kClusterBlocks = CLUSTER_M * CLUSTER_N, kBoxesOfB = TILE_N / kBox;
 static_assert(kClusterBlocks <= 2 && kBoxesOfB % B_PARTS == 0);
@@ -42,6 +46,9 @@ struct Shared {
   Barrier full[STAGES], empty[STAGES];
   Assignment assignments[STAGES];
   unsigned long long mailboxes[kMailboxes];
+#if IS_8_BITS
+  StagedScales scales[SCALE_SLOTS];
+#endif
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -49,6 +56,8 @@ struct Operands {
   const TensorMap &a, &b, &second_a, &second_b;
   // Each part of B starts at this column of its array.
   int first_columns[2];
+  // These are the scales of an 8-bit A, B and second B.
+  const float* scales[3];
 };
 
 __device__ inline int Rank() { return blockIdx.x % kClusterBlocks; }
@@ -122,17 +131,26 @@ __device__ inline void Load(Shared& shared, const Operands& operands, const Prob
     if (!schedule.Locate(problem, number, tile)) tile.depth = -1;
     tile.row += Rank() % CLUSTER_M * kBox;
     tile.column += Rank() / CLUSTER_M * (TILE_N / B_PARTS);
-    if (IsElected()) {
-      for (int done = 0; done == 0 || done < tile.depth; done += kBox, ring.Advance()) {
+    // Scales take the whole warp to copy.
+    if (IS_8_BITS || IsElected()) {
+      for (int done = 0; done == 0 || done < tile.depth; done += kBoxDepth, ring.Advance()) {
         shared.empty[ring.stage].Wait(ring.parity ^ 1);
-        if (done == 0) {
-          shared.assignments[ring.stage] = {
-              {tile.result_matrix, tile.row, tile.row_end, tile.column}, tile.depth};
-        }
-        if (tile.depth > 0) {
-          LoadStage(shared, ring.stage, operands, tile, tile.first_term + done);
-        } else {
-          shared.full[ring.stage].ArriveExpecting(0);
+#if IS_8_BITS
+        if (tile.depth > 0)
+          shared.scales[ring.stage % SCALE_SLOTS].Load(operands.scales, problem, tile, done);
+        shared.full[ring.stage].ArriveAfterCopies();
+        __syncwarp();
+#endif
+        if (!IS_8_BITS || IsElected()) {
+          if (done == 0) {
+            shared.assignments[ring.stage] = {
+                {tile.result_matrix, tile.row, tile.row_end, tile.column}, tile.depth};
+          }
+          if (tile.depth > 0) {
+            LoadStage(shared, ring.stage, operands, tile, tile.first_term + done);
+          } else {
+            shared.full[ring.stage].ArriveExpecting(0);
+          }
         }
       }
     }
@@ -149,6 +167,9 @@ __device__ inline void Release(Shared& shared, int stage) {
   if (kClusterBlocks > 1 && lane < kClusterBlocks) shared.empty[stage].ArriveInBlock(lane);
 }
 
+#if IS_8_BITS
+#include "gemm_scaled_sums.cuh"
+#else
 // Zeroes the terms of a stage's last slice that belong to the next group. It must do so in both
 // operands, as either may hold a NaN. Both warpgroups write B's zeros, so neither waits.
 __device__ inline void ClearBeyond(Shared& shared, int stage, int multiplier, int terms) {
@@ -168,7 +189,6 @@ __device__ inline void ClearBeyond(Shared& shared, int stage, int multiplier, in
 // Sums a tile whose first stage has arrived. A stage is released once the next one is under way.
 __device__ __forceinline__ void Sum(Shared& shared, Ring<STAGES>& ring, int multiplier, int depth,
                                     Sums& sums, Epilogue& epilogue) {
-  constexpr int kSlices = kBox / kSliceDepth;
   int previous = -1, left = depth;
   const int least_for_whole_stage = kEndsInsideArrays<Schedule> ? kBox : 1;
   for (; left >= least_for_whole_stage; left -= kBox, ring.Advance()) {
@@ -204,10 +224,11 @@ __device__ __forceinline__ void Sum(Shared& shared, Ring<STAGES>& ring, int mult
   Release(shared, previous);
   epilogue.AfterSums();
 }
+#endif
 
 // Passes over a tile's stages without reading them.
 __device__ inline void Skip(Shared& shared, Ring<STAGES>& ring, int depth) {
-  for (int done = 0; done == 0 || done < depth; done += kBox, ring.Advance()) {
+  for (int done = 0; done == 0 || done < depth; done += kBoxDepth, ring.Advance()) {
     shared.full[ring.stage].Wait(ring.parity);
     __syncwarp();
     Release(shared, ring.stage);
@@ -247,7 +268,7 @@ __device__ inline int Warp() { return __shfl_sync(kEveryLane, threadIdx.x / 32, 
 // Every thread calls these two, first and last.
 __device__ __forceinline__ void Open(Shared& shared, const Operands& operands) {
   if (threadIdx.x < STAGES) {
-    shared.full[threadIdx.x].Initialise(1);
+    shared.full[threadIdx.x].Initialise(IS_8_BITS ? 1 + 32 : 1);
     shared.empty[threadIdx.x].Initialise(kMultiplyingWarps * kClusterBlocks);
   }
   if (threadIdx.x < kMailboxes) shared.mailboxes[threadIdx.x] = 0;

@@ -158,7 +158,7 @@ struct Writing {
 
   static constexpr int kWords = Writer::kWords, kPieces = kSumsPerThread / kPerWord / kWords;
   // Any more would spill beside the widest tile's sums.
-  static constexpr int kMostHeldWords = 48;
+  static constexpr int kMostHeldWords = !IS_8_BITS || TILE_N <= 128 ? 48 : IS_INTEGER ? 32 : 0;
   static constexpr int kHeldPieces =
       kPieces * kWords < kMostHeldWords ? kPieces : kMostHeldWords / kWords;
 
@@ -188,14 +188,19 @@ struct Writing {
     if (HoldsPieces()) WriteHeldPiece();
   }
 
-  __device__ __forceinline__ void AfterSums() { WriteHeldPieces(); }
+  __device__ __forceinline__ void AfterSums() {
+    WriteHeldPieces();
+    // This shows the compiler that the scales may have these registers.
+#pragma unroll
+    for (int i = 0; i < kHeldPieces * kWords && IS_8_BITS; ++i) held[i] = 0;
+  }
 
   __device__ __forceinline__ void Close() {
     WriteHeldPieces();
     WaitForStores<0>();
   }
 
-  __device__ bool HoldsPieces() const { return next_piece < kPieces; }
+  __device__ bool HoldsPieces() const { return kHeldPieces > 0 && next_piece < kPieces; }
 
   // The pieces move up, since registers have no index.
   __device__ __forceinline__ void WriteHeldPiece() {
@@ -231,5 +236,5 @@ struct Writing {
   Writer writer;
   int next_piece = kPieces;
   Patch held_patch;
-  unsigned held[kHeldPieces * kWords];
+  unsigned held[kHeldPieces ? kHeldPieces * kWords : kWords];
 };

@@ -68,6 +68,12 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(SharedAddress(this)) : "memory");
   }
 
+  // Arrives once this thread's earlier calls of `CopyWord` are done.
+  __device__ void ArriveAfterCopies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(SharedAddress(this))
+                 : "memory");
+  }
+
   // Arrives at this barrier's twin in a block of the cluster.
   __device__ void ArriveInBlock(unsigned rank) {
     asm volatile(
@@ -107,6 +113,12 @@ struct Ring {
   int stage = 0;
   unsigned parity = 0;
 };
+
+__device__ inline void CopyWord(float* to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(SharedAddress(to)),
+               "l"(__cvta_generic_to_global(from))
+               : "memory");
+}
 
 // A box in shared memory must be aligned to 128 bytes. With a swizzle, align it to eight times the
 // swizzle's bytes, since the pattern follows the address.

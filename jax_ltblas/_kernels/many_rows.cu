@@ -11,7 +11,7 @@
 #include "wgmma.cuh"
 
 constexpr int kColumns = CLUSTER_COLUMNS, kWarpgroup = 128, kMultiplying = 2 * kWarpgroup;
-constexpr int kSlices = kBox / kSliceDepth, kAllStages = (K + kBox - 1) / kBox;
+constexpr int kAllStages = (K + kBox - 1) / kBox;
 constexpr int kColumnBytes = kBox * kBits / 8;
 static_assert(kColumns == 128 && CLUSTER_ROWS == TILE_N && SPLITS <= kAllStages && !FLIPPED);
 

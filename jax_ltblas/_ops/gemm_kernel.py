@@ -10,7 +10,7 @@ from jax.lax import DotAlgorithmPreset
 from jax_ltblas._arrays.blocks import block_count, padded_to, round_up
 from jax_ltblas._autotune.candidates import KERNEL
 from jax_ltblas._autotune.entries import Config
-from jax_ltblas._core.dtypes import BF16, F16, F32, I32
+from jax_ltblas._core.dtypes import BF16, E4M3, E5M2, F16, F32, FP8, I8, I32
 from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._runtime.launch import MULTIPROCESSORS, Defines, Kernel, Out, TensorMap
 
@@ -24,6 +24,8 @@ _BOX, _BOX_BYTES = 64, 8192
 _THREADS = 384
 # The epilogue's buffers and the barriers take this much shared memory, beside the stages.
 _FIXED_BYTES, MOST_SHARED_BYTES = 34 * 1024, 227 * 1024
+# 8-bit operands need the room counted more closely, to fit their scales.
+_LEAST_FIXED_BYTES = 32 * 1024 + 512
 # The kernel's indices have 32 bits, and reach a little beyond the arrays.
 _MOST_ELEMENTS, _MOST_TILES = 2**31 - 2**12, 2**26
 
@@ -34,6 +36,34 @@ PROCESSORS = 132
 PRESETS = {BF16: DotAlgorithmPreset.BF16_BF16_F32, F16: DotAlgorithmPreset.F16_F16_F32}
 
 Schedule = Literal["Dense", "RaggedRows", "RaggedSums"]
+
+# 8-bit operands' scales can change once in this many terms, which make a stage.
+SCALED_DEPTH = 128
+# Sums of this many int8 products fit in int32.
+MAX_INT8_DEPTH = (2**31 - 1) // 128**2
+_PTX_TYPES = {E4M3: "e4m3", E5M2: "e5m2", I8: "s8"}
+KNOBS = {}
+
+
+class Scaling(NamedTuple):
+    """An 8-bit operand's type, and how many of its lines and terms share a scale. None is all."""
+
+    dtype: np.dtype
+    lines: int | None
+    terms: int | None
+
+    def stored(self, scale: jax.Array) -> jax.Array:
+        """Puts a scale `[matrices, lines, terms]` in the kernel's order."""
+        return (scale.mT if self.lines == 1 else scale).astype(F32)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}/{self.lines or 'all'}x{self.terms or 'all'}"
+
+
+def product_types(a: np.dtype, b: np.dtype) -> Defines:
+    """Gives wgmma.cuh's macros for 8-bit operands."""
+    sums = "s32" if a == I8 else "f32"
+    return {"TYPES": f"{sums}.{_PTX_TYPES[a]}.{_PTX_TYPES[b]}", "IS_INTEGER": a == I8}
 
 
 class Tiling(NamedTuple):
@@ -103,10 +133,15 @@ class Gemm(NamedTuple):
     b_parts: int = 1
     # With two, the result is the sum of two such products.
     k_parts: int = 1
+    # 8-bit operands have these, and lie along K. A ragged sum's groups are then whole stages.
+    scalings: tuple[Scaling, Scaling] | None = None
 
     def check(self) -> None:
         """Raises UnsupportedError if the kernel cannot run it."""
-        if self.operand_dtype not in (F16, BF16) or self.dtype not in (F16, BF16, F32):
+        if self.scalings:
+            self._check_scalings(*self.scalings)
+        takes_operands = self.scalings or self.operand_dtype in (F16, BF16)
+        if not takes_operands or self.dtype not in (F16, BF16, F32):
             raise UnsupportedError(
                 f"our kernel has no product of {self.operand_dtype} to {self.dtype}"
             )
@@ -115,6 +150,18 @@ class Gemm(NamedTuple):
             raise UnsupportedError("our kernel needs sizes that are not symbolic")
         if max(sizes) > _MOST_ELEMENTS or self.most_tiles(Tiling(_BOX)) > _MOST_TILES:
             raise UnsupportedError("our kernel's dimensions are limited to 32 bits")
+
+    def _check_scalings(self, a: Scaling, b: Scaling) -> None:
+        if not (a.dtype == b.dtype == I8 or (a.dtype in FP8 and b.dtype in FP8)):
+            raise UnsupportedError(f"our kernel has no product of {a.dtype} and {b.dtype}")
+        if a.dtype == I8 and (a.terms or b.terms):
+            raise UnsupportedError("our kernel takes no int8 scales that vary along K")
+        if a.dtype == I8 and isinstance(self.k, int) and self.k > MAX_INT8_DEPTH:
+            raise UnsupportedError(f"our kernel sums at most {MAX_INT8_DEPTH} int8 products")
+        if (a.terms or 0) % SCALED_DEPTH or (b.terms or 0) % SCALED_DEPTH:
+            raise UnsupportedError(
+                f"our kernel's scales can change only every {SCALED_DEPTH} terms"
+            )
 
     def most_tiles(self, tiling: Tiling) -> int:
         n = self.n * self.b_parts
@@ -155,20 +202,39 @@ def configs_for(gemm: Gemm, widths: Sequence[int] = (256, 192, 128, 64)) -> list
     rows = gemm.m // gemm.all_groups if gemm.schedule == "RaggedRows" else gemm.m
     # A pair loads half of B each, but wastes more on a group's last rows.
     has_pairs = rows >= (8 * TILE_M if gemm.schedule == "RaggedRows" else 2 * TILE_M)
+    if gemm.scalings and gemm.operand_dtype in FP8 and len(widths) > 1 and not KNOBS.get("wide"):
+        # The widest tile takes two narrow products, which are slower.
+        widths = [each for each in widths if each < 256]
     tilings = (Tiling(each, 2 if has_pairs else 1, 1, is_ragged) for each in widths)
     best = max(tilings, key=gemm.efficiency)
-    width = min((each for each in widths if each >= gemm.n * gemm.b_parts), default=256)
+    width = min((each for each in widths if each >= gemm.n * gemm.b_parts), default=max(widths))
     others = [
         Tiling(width, 2, 1, is_ragged),
         Tiling(width, 1, 2, is_ragged),
         Tiling(width, 1, 1, is_ragged),
-        Tiling(128, 2, 1, is_ragged),
+        Tiling(128 if 128 in widths else width, 2, 1, is_ragged),
     ]
-    return [each.config for each in dict.fromkeys([best, *others])]
+    found = dict.fromkeys([best, *others])
+    return [_with_room_for_scales(gemm, each).config for each in found]
+
+
+def _scale_slots(gemm: Gemm, stages: int) -> int:
+    varies = any(each.terms for each in gemm.scalings or ())
+    return stages if varies or block_count(gemm.k, SCALED_DEPTH) < stages else 1
+
+
+def _with_room_for_scales(gemm: Gemm, tiling: Tiling) -> Tiling:
+    if not gemm.scalings:
+        return tiling
+    b, stages = gemm.scalings[1], tiling.stage_count
+    columns = 4 if b.terms and (b.lines or 0) % _BOX == 0 else tiling.tile_n
+    scale_bytes = _scale_slots(gemm, stages) * (TILE_M + columns) * F32.itemsize
+    fits = _LEAST_FIXED_BYTES + stages * tiling.stage_bytes + scale_bytes <= MOST_SHARED_BYTES
+    return tiling._replace(stages=stages if fits else stages - 1)
 
 
 def operand_map(x: Any) -> TensorMap:
-    return TensorMap(with_aligned_rows(x), (1, _BOX, _BOX), 128)
+    return TensorMap(with_aligned_rows(x), (1, _BOX, 128 // x.dtype.itemsize), 128)
 
 
 def result_map(result: Out) -> TensorMap:
@@ -188,6 +254,10 @@ def launch_settings(
     """Gives the keywords that launch any kernel on the GEMM's core, with its epilogue's macros."""
     cluster = tiling.cluster_m * tiling.cluster_n
     shared_bytes = fixed_bytes + tiling.stage_count * tiling.stage_bytes
+    if gemm.scalings:
+        shared_bytes = MOST_SHARED_BYTES
+        defines = {**defines, **_scaling_defines(*gemm.scalings, tiling)}
+        defines |= {"SCALE_SLOTS": _scale_slots(gemm, tiling.stage_count)}
     core = {
         "SCHEDULE": gemm.schedule,
         "IS_BF16": gemm.operand_dtype == BF16,
@@ -215,6 +285,16 @@ def launch_settings(
     }
 
 
+def _scaling_defines(a: Scaling, b: Scaling, tiling: Tiling) -> Defines:
+    extents = {"A_LINES": a.lines, "A_TERMS": a.terms, "B_LINES": b.lines, "B_TERMS": b.terms}
+    is_short = a.terms or b.terms or tiling.tile_n == 256
+    return {
+        **product_types(a.dtype, b.dtype),
+        **{name: extent or 0 for name, extent in extents.items()},
+        "STAGES_PER_SUM": 1 if is_short else KNOBS.get("sum", 1),
+    }
+
+
 def writer_defines(gemm: Gemm, has_bias: bool = False, accumulates: bool = False) -> Defines:
     return {
         "STORES_BOXES": gemm.n * gemm.dtype.itemsize % ROW_BYTES == 0,
@@ -235,6 +315,7 @@ def call_gemm(
     sizes: jax.Array | None = None,
     offsets: jax.Array | None = None,
     total: jax.Array | None = None,
+    scales: Sequence[jax.Array] = (),
 ) -> list[jax.Array]:
     """Gives the result `[matrices, M, N]`, and then any pre-activation.
 
@@ -243,6 +324,7 @@ def call_gemm(
         bias: `[N]`, in the result's type.
         sizes, offsets: int32 `[items, all_groups]` and `[items]`, for a ragged schedule.
         total: A dense product is added to this f32 array in place. N must be a multiple of four.
+        scales: Those of 8-bit operands, each `[matrices, lines, terms]`.
     """
     matrices = gemm.batch * (gemm.groups if gemm.schedule == "RaggedSums" else 1)
     result = Out((matrices, gemm.m, gemm.n), gemm.dtype, aliases=total)
@@ -254,6 +336,7 @@ def call_gemm(
     numbers = gemm.batch, gemm.m, gemm.n, k, *steps, gemm.groups, gemm.all_groups
     return GEMM.launch(
         *map(operand_map, (a, b, *second)),
+        *map(Scaling.stored, gemm.scalings or (), scales),
         result,
         preactivation,
         *(result_map(each) for each in (result, preactivation) if defines["STORES_BOXES"]),

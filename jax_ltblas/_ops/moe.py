@@ -24,8 +24,9 @@ from jax_ltblas._core.options import Implementation, Options, resolve_options
 from jax_ltblas._op.derivatives import Jvp
 from jax_ltblas._op.op import Op
 from jax_ltblas._ops.matmul.product import Activation
-from jax_ltblas._ops.mlp.api import checked, fitted, fused_mlp, layer_of
+from jax_ltblas._ops.mlp.api import check_trainable, checked, fitted, fused_mlp, layer_of
 from jax_ltblas._ops.mlp.layer import WEIGHTS, Arrays, Layer
+from jax_ltblas._ops.recipes.products import GROUPED_RECIPES
 
 
 def moe(
@@ -38,6 +39,7 @@ def moe(
     w_gate: ArrayLike | Quantized | None = None,
     activation: Activation = "silu",
     precision: lax.PrecisionLike = None,
+    recipe: str | None = None,
     implementation: Implementation | None = None,
 ) -> jax.Array:
     """Gives each token the sum, over its experts, of its gate times that expert's `mlp`.
@@ -48,16 +50,23 @@ def moe(
         x: `[..., D]`.
         experts, gates: `[..., k]`: each token's experts as integers, and their weights.
         w_up, w_gate, w_down: `[E, D, F]`, `[E, D, F]` and `[E, F, N]`. Each may be `Quantized`.
+        recipe: `"fp8_row"` or `"fp8_block"`, to run every product of both passes in FP8.
         activation, implementation: As for `mlp`.
     """
     layer = layer_of("moe", activation, precision)
     arrays = checked("moe", Arrays(x, w_gate, w_up, down=w_down))
     choices = as_operand("moe", "experts", experts), as_operand("moe", "gates", gates)
-    return dispatch_trees(_moe, (layer, resolve_options(implementation)), arrays, *choices)
+    check_trainable("moe", recipe, GROUPED_RECIPES, arrays)
+    return dispatch_trees(_moe, (layer, recipe, resolve_options(implementation)), arrays, *choices)
 
 
 def _moe(
-    layer: Layer, options: Options, arrays: Arrays, experts: jax.Array, gates: jax.Array
+    layer: Layer,
+    recipe: str | None,
+    options: Options,
+    arrays: Arrays,
+    experts: jax.Array,
+    gates: jax.Array,
 ) -> jax.Array:
     arrays = fitted("moe", arrays, experts=True)
     with naming_operands("moe", x=arrays.x, experts=experts, gates=gates):
@@ -71,7 +80,7 @@ def _moe(
             gates.shape[-1],
         ):
             raise ValueError("experts and gates must both be [..., k], with x's leading axes")
-    compute = functools.partial(_on_one_device, layer, options)
+    compute = functools.partial(_on_one_device, layer, recipe, options)
     choices = as_int32(experts), gates.astype(scale_dtype(arrays.x.dtype))
     if (sharding := sharding_like_x((arrays, choices))) is not None:
         compute = functools.partial(_on_each_device, compute, sharding)
@@ -79,7 +88,12 @@ def _moe(
 
 
 def _on_one_device(
-    layer: Layer, options: Options, arrays: Arrays, experts: jax.Array, gates: jax.Array
+    layer: Layer,
+    recipe: str | None,
+    options: Options,
+    arrays: Arrays,
+    experts: jax.Array,
+    gates: jax.Array,
 ) -> jax.Array:
     """Gives the weighted sums, which are not yet rounded."""
     x, count, n = arrays.x, arrays.up.shape[0], arrays.down.shape[-1]
@@ -95,7 +109,7 @@ def _on_one_device(
     copies = jnp.broadcast_to(x.astype(gates.dtype)[..., None, :], (*experts.shape, x.shape[-1]))
     copies = copies.astype(x.dtype).reshape(experts.size, x.shape[-1])
     [rows] = PERMUTE(copies, order, places, options=options)
-    results = fused_mlp(layer, options, arrays._replace(x=rows, sizes=sizes))
+    results = fused_mlp(layer, recipe, options, arrays._replace(x=rows, sizes=sizes))
     [results] = PERMUTE(results, places, order, options=options)
     return _weighted_sum(jnp.where(is_held, gates, 0), results.reshape(*experts.shape, n))
 

@@ -1,6 +1,7 @@
 """Layers whose kernel has become a `Quantized` or `Sparse` matrix `[K, N]`."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax import lax
 
 from jax_ltblas._arrays.codes import Block
 from jax_ltblas._arrays.quantized import Quantized
-from jax_ltblas._core.operands import evenly_split
-from jax_ltblas._ops.matmul.product import Activation
+from jax_ltblas._core.operands import evenly_split, sharding_like_x, with_auto_axes
+from jax_ltblas._ops.matmul.product import ACTIVATIONS, Activation
 from jax_ltblas._ops.products import linear
 from jax_ltblas._ops.quantize import quantize
 from jax_ltblas._ops.sparse.container import Sparse, prune, sparsify
@@ -59,32 +61,42 @@ def refuse_if_thawed(layer: Any) -> None:
         )
 
 
+def promoted(layer: Any, x: jax.Array, kernel_dtype: Any) -> tuple[jax.Array, Any, np.dtype]:
+    """Gives x, the flat bias and the result's type, as Flax would beside a dense kernel."""
+    bias = None if layer.bias is None else layer.bias[...].ravel()
+    x, _, bias = layer.promote_dtype((x, np.zeros((), kernel_dtype), bias), dtype=layer.dtype)
+    terms = [] if bias is None else [bias]
+    return x, bias, jnp.result_type(layer.preferred_element_type or x, *terms)
+
+
 def frozen_product(
     layer: Any, x: jax.Array, activation: Activation | None, out_sharding: Any
 ) -> jax.Array:
     """Applies a frozen layer, in the type that it gave while its kernel was dense."""
     kernel = layer.kernel.get_value()
-    bias = None if layer.bias is None else layer.bias[...].ravel()
-    stand_in = np.zeros((), layer.param_dtype)
-    x, _, bias = layer.promote_dtype((x, stand_in, bias), dtype=layer.dtype)
-    dtype = jnp.result_type(layer.preferred_element_type or x, *([] if bias is None else [bias]))
-    return linear(
-        _quantized_like(x, kernel) if layer.quantizes_inputs else x,
-        kernel,
-        bias,
-        activation=activation,
-        precision=layer.precision,
-        preferred_element_type=dtype,
-        out_sharding=out_sharding,
+    x, bias, dtype = promoted(layer, x, layer.param_dtype)
+    multiply = functools.partial(
+        linear, w=kernel, bias=bias, precision=layer.precision, preferred_element_type=dtype
     )
-
-
-def _quantized_like(x: jax.Array, kernel: Quantized | Sparse) -> Quantized:
-    """Quantises x with scales that tensor cores can pair with the kernel's."""
+    if not layer.quantizes_inputs:
+        return multiply(x, activation=activation, out_sharding=out_sharding)
+    # These steps are a recipe's. It activates a rounded value, which only for ReLU is the same.
+    fused = activation if activation == "relu" else None
     storage = kernel._storage
-    assert storage.block is not None
-    block = (None, None) if storage.block == (None, None) else (1, storage.block[0])
-    return quantize(x, storage.dtype_name, block)
+    if storage.block != (None, None) or x.ndim < 3:
+        block = (None, None) if storage.block == (None, None) else (1, storage.block[0])
+        rounded = quantize(x, storage.dtype_name, block)
+        y = multiply(rounded, activation=fused, out_sharding=out_sharding)
+    else:
+
+        def with_one_scale(x: jax.Array, w: Any, bias: Any) -> jax.Array:
+            rounded = quantize(lax.collapse(x, 0, -1), storage.dtype_name)
+            y = multiply(rounded, w=w, bias=bias, activation=fused)
+            return y.reshape(*x.shape[:-1], y.shape[-1])
+
+        y = with_auto_axes(with_one_scale, sharding_like_x((x, kernel)), x, kernel, bias)
+        y = y if out_sharding is None else jax.reshard(y, out_sharding)
+    return y if activation is None or fused else ACTIVATIONS[activation](y)
 
 
 def frozen_variable(layer: Any, frozen: Quantized | Sparse) -> nnx.Variable:

@@ -5,13 +5,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.nnx.nn.dtypes import promote_dtype
 from jax import lax
 
 from jax_ltblas._core.options import Implementation, options, resolve_options
-from jax_ltblas._ops.matmul.arguments import check_activation
+from jax_ltblas._ops.matmul.arguments import Request, check_activation
 from jax_ltblas._ops.matmul.product import ACTIVATIONS, Activation
 from jax_ltblas._ops.products import dot_general, linear
-from jax_ltblas.nnx._frozen import frozen_product, is_frozen, refuse_if_thawed
+from jax_ltblas._ops.recipes.dense import QuantizedDotGeneral
+from jax_ltblas.nnx._frozen import frozen_product, is_frozen, promoted, refuse_if_thawed
 
 
 class Linear(nnx.Linear):
@@ -21,7 +23,7 @@ class Linear(nnx.Linear):
         activation: `None`, `"relu"`, `"silu"` or `"gelu"` (the tanh form).
         implementation: as in `options`; `None` takes it from there at each call.
 
-    With another `dot_general`, such as a `quantized_dot_general`, XLA adds the bias and activates.
+    A `quantized_dot_general` fuses the bias. With any other `dot_general`, XLA adds it.
     """
 
     __module__ = "jax_ltblas.nnx"
@@ -56,7 +58,10 @@ class Linear(nnx.Linear):
                     preferred_element_type=self.preferred_element_type,
                     out_sharding=out_sharding,
                 )
-            y = super().__call__(inputs, out_sharding)
+            if _trains_in_8_bits(self):
+                y = _trained_product(self, inputs, [inputs.ndim - 1], out_sharding)
+            else:
+                y = super().__call__(inputs, out_sharding)
         return y if self.activation is None else ACTIVATIONS[self.activation](y)
 
     def _fusable_operands(self, inputs: jax.Array) -> tuple[Any, Any, Any] | None:
@@ -78,6 +83,9 @@ class LinearGeneral(nnx.LinearGeneral):
         with options(implementation=self.implementation):
             if not is_frozen(self):
                 refuse_if_thawed(self)
+                if _trains_in_8_bits(self) and not self.batch_axis:
+                    axes = sorted(axis % inputs.ndim for axis in self.axis)
+                    return _trained_product(self, inputs, axes, out_sharding)
                 return super().__call__(inputs, out_sharding)
             y = frozen_product(
                 self, self._as_rows(inputs), None, self._merged(inputs, out_sharding)
@@ -101,3 +109,17 @@ class LinearGeneral(nnx.LinearGeneral):
                 f"{self.in_features}"
             )
         return lax.collapse(x, x.ndim - len(axes))
+
+
+def _trains_in_8_bits(layer: Any) -> bool:
+    is_usual = layer.promote_dtype is promote_dtype and not vars(layer).get("dot_general_cls")
+    return isinstance(layer.dot_general, QuantizedDotGeneral) and is_usual
+
+
+def _trained_product(layer: Any, x: jax.Array, axes: list[int], out_sharding: Any) -> jax.Array:
+    """Takes the steps that the layer would take if it were frozen, so both give the same bits."""
+    kernel = layer.kernel[...]
+    x, bias, dtype = promoted(layer, x, kernel.dtype)
+    numbers = (axes, list(range(len(axes)))), ((), ())
+    request = Request.of(layer.precision, dtype, out_sharding)
+    return layer.dot_general.with_bias(x, kernel, bias, numbers, request)

@@ -15,7 +15,7 @@ from jax_ltblas._arrays.codes import Block
 from jax_ltblas._core.dtypes import E2M1, FOUR_BITS, is_real_float
 from jax_ltblas._core.jax_internals import resolve_precision
 from jax_ltblas._ops.products import dot_general
-from jax_ltblas._ops.training import QuantizedDotGeneral, quantized_dot_general
+from jax_ltblas._ops.recipes.dense import QuantizedDotGeneral, quantized_dot_general
 from jax_ltblas.nnx._frozen import Freezing, frozen_variable, is_frozen, matrix_shape
 from jax_ltblas.nnx._linear import Linear, LinearGeneral
 from jax_ltblas.nnx._norms import BatchNorm, GroupNorm

@@ -72,6 +72,19 @@ def weight_only(file, code, scale, **tiling):
     return own(file, **dict.fromkeys(flags, 1), **sizes, **names, **tiling)
 
 
+def on_8_bit_gemm(file, types, terms, **more):
+    scales = {"A_LINES": 1, "A_TERMS": terms, "B_LINES": terms or 1, "B_TERMS": terms}
+    sums = {"TYPES": types, "IS_INTEGER": int("s8" in types), "STAGES_PER_SUM": 1, "SCALE_SLOTS": 2}
+    return on_gemm(file, "STORES_BOXES", "HAS_BIAS", **scales, **sums, **more)
+
+
+def tokens():
+    types = {"INPUT": "bfloat16", "OUTPUT": E4M3, "IS_BF16": 1, "RESULT_IS_BF16": 1}
+    slopes = {"SLOPES": 2, "ACTIVATION": "Silu", "BACK_THROUGH_ACTIVATION": "BackThroughSilu"}
+    layouts = "{1, 128, 0, 1, 0, 0}, {128, 1, 1, 0, 0, 1}"
+    return own("quantize_tokens.cu", **types, **slopes, RESULT_BYTES=2, LAYOUTS=layouts)
+
+
 def norm(source, target, is_backward, **tiling):
     flags = {"IS_BF16": 1, "RESULT_IS_BF16": 1, "HAS_MASK": 1, "MASKS_ELEMENTS": 0}
     sizes = {"RESULT_BYTES": 2, "THREADS": 256, "SHARED_BYTES": 2**16, "PACK": 8, "AHEAD": 2}
@@ -99,6 +112,18 @@ COMPILE_CASES = [
     ("sm_90", quantize("bfloat16", E4M3, HELD_ROWS), ROWS),
     ("sm_80", norm("kSlabs", "kElements", 0, TILE=40, GROUP_SIZE=5, EXTENT=1, IS_LONG=0), NORM),
     ("sm_90", norm("kElements", "kElements", 1, TILE=1, GROUP_SIZE=1, EXTENT=289, IS_LONG=1), NORM),
+    ("sm_89", tokens(), {"ltblas_quantize_tokens": [8] * 19 + [4] * 3}),
+    ("sm_90a", on_8_bit_gemm("gemm.cu", "s32.s8.s8", 0), {}),
+    (
+        "sm_90a",
+        on_8_bit_gemm("scaled_hidden.cu", "f32.e4m3.e5m2", 128, TILE_N=128, OUTPUT=E4M3),
+        {"ltblas_scaled_hidden": [128] * 3 + [8] * 8 + [4] * 4},
+    ),
+    (
+        "sm_90a",
+        on_8_bit_gemm("sparse.cu", "f32.e4m3.e4m3", 0, IS_SCALED=1),
+        {"ltblas_sparse": [128] * 3 + [8] * 4 + [4] * 7},
+    ),
     ("sm_75", inverse("float32", 17), INVERSE),
     ("sm_80", inverse("complex64", 7), INVERSE),
     ("sm_89", inverse("complex128", 6), INVERSE),

@@ -1,5 +1,6 @@
 """Replays each kernel of the generic launcher in jnp, from its arguments and its macros."""
 
+import functools
 import math
 from types import SimpleNamespace
 
@@ -73,7 +74,88 @@ def _lengthened(x, axis, length):
     return jnp.pad(x, [(0, max(length - n, 0) * (i == axis)) for i, n in enumerate(x.shape)])
 
 
+def _dequantized(defines, side, values, scale, k):
+    """Gives an 8-bit operand in f32, from a scale in the kernel's order."""
+    lines, terms = defines[f"{side}_LINES"], defines[f"{side}_TERMS"]
+    values, scale = _array_in(values)[..., :k].astype("float32"), flipped(scale, lines == 1)
+    sizes = zip(values.shape[1:], (lines, terms), strict=True)
+    rows, columns = (np.arange(length) // (extent or length) for length, extent in sizes)
+    assert scale.shape == (len(values), rows[-1] + 1, columns[-1] + 1)
+    return _lengthened(values * scale[:, rows][..., columns], 2, -(-k // 8) * 8)
+
+
+def _replay_scaled_hidden(defines, a, b, second_b, *rest):
+    (a_scale, *scales), bias, (sizes, _, m, n, k, groups) = rest[:3], rest[3], rest[-6:]
+    a, dtype = _dequantized(defines, "A", a, a_scale, k), _result_type(defines)
+    before = []
+    for part in range(defines["B_PARTS"]):
+        matrix = _dequantized(defines, "B", (b, second_b)[part], scales[part], k)
+        value = _sums(defines, a, SimpleNamespace(buffer=matrix), m, n, k, sizes, groups)
+        takes_bias = bias is not None and part == defines["B_PARTS"] - 1
+        before.append((value + bias[None] if takes_bias else value).astype(dtype)[None])
+    values, scale = _in_blocks(_activated(defines, *(x[0].astype("float32") for x in before)))
+    return [values, scale.T, *before * defines["KEEPS_PREACTIVATION"]]
+
+
+def _result_type(defines):
+    return {4: "float32", 2: "bfloat16" if defines["RESULT_IS_BF16"] else "float16"}[
+        defines["RESULT_BYTES"]
+    ]
+
+
+def _activated(defines, first, *second):
+    return getattr(jax.nn, defines["ACTIVATION"].lower())(first) * (second[0] if second else 1)
+
+
+def _in_blocks(x):
+    rows, columns = x.shape
+    blocks = _lengthened(x.astype("float32"), 1, -(-columns // 128) * 128).reshape(rows, -1, 128)
+    largest = abs(blocks).max(2, keepdims=True)
+    scale = jnp.where(largest == 0, 1, largest * np.float32(1 / 448))
+    values = jnp.clip(blocks * (1 / scale), -448, 448).astype("float8_e4m3fn")
+    return values.reshape(rows, -1)[:, :columns], scale[..., 0]
+
+
+def _replay_quantize_tokens(defines, x, first, second, starts, ends, weights, slope_weights, *rest):
+    arrays, results = [x], []
+    if defines["SLOPES"]:
+        before = [each.astype("float32") for each in (first, second)[: defines["SLOPES"]]]
+        hidden, pullback = jax.vjp(lambda *xs: _activated(defines, *xs), *before)
+        arrays = [each.astype(x.dtype) for each in (hidden, *pullback(x.astype("float32")))]
+    rows = starts[:, None] + np.arange(128)[None]
+    for index, array in enumerate(arrays):
+        padded = jnp.where((rows < ends[:, None])[..., None], array[rows].astype("float32"), 0)
+        padded *= (slope_weights if index else weights)[..., None]
+        copies = array, padded.reshape(-1, x.shape[1]).T
+        for values, scale in map(_in_blocks, copies[rest[4 * index] is None :]):
+            results += values, scale.T
+    return results
+
+
+def _replay_sparse(defines, x, values, places, column_scale, token_scale, bias, result, *rest):
+    batch, tokens, columns, splits, split_depth, *_ = rest
+    assert (split_depth % 256, columns % 16) == (0, 0)
+    depth, values = splits * split_depth, values.buffer.astype("float32")
+    rows = np.arange(values.shape[1])
+    place = places.buffer[:, rows // 4] >> np.uint8(rows % 4 * 2)[None, :, None] & 3
+    spread = jnp.where(
+        place[:, :, None] == np.arange(4)[None, None, :, None], values[:, :, None], 0
+    )
+    w = spread.reshape(batch, -1, 2, 4, columns).sum(2).reshape(batch, -1, columns)
+    w = _lengthened(w, 1, depth)[:, :depth].reshape(batch, splits, split_depth, columns)
+    x = _lengthened(x.astype("float32"), 2, depth)[..., :depth]
+    y = x.reshape(batch, tokens, splits, split_depth).swapaxes(1, 2) @ w
+    if defines["IS_SCALED"]:
+        y = y * column_scale[:, None, None] * token_scale.reshape(batch, 1, -1, 1)
+    y += bias[:, None, None].astype("float32") if defines["HAS_BIAS"] else 0
+    return [_activated(defines, y).astype(result.dtype)]
+
+
 def _replay_gemm(defines, a, b, *rest):
+    if "SCALE_SLOTS" in defines:
+        a, b = map(_dequantized, [defines] * 2, "AB", (a, b), rest, [rest[-6]] * 2)
+        dense = {name: value for name, value in defines.items() if name != "SCALE_SLOTS"}
+        return _replay_gemm(dense, a, SimpleNamespace(buffer=b), *rest[2:])
     if defines.get("K_PARTS") == 2:
         (second_a, second_b, result, *rest), half = rest, rest[-6] // 2
         assert half % 64 == 0
@@ -167,8 +249,7 @@ def _replay_hidden(defines, a, b, second_b, hidden, *rest):
         if isinstance(each, Out)
     }
 
-    def activated(first, *second):
-        return getattr(jax.nn, defines["ACTIVATION"].lower())(first) * (second[0] if second else 1)
+    activated = functools.partial(_activated, defines)
 
     def put(arrays, values, rows=slice(None)):
         for array, span, value in zip(arrays, spans, values, strict=False):
@@ -291,6 +372,9 @@ def _replay_norm(defines, x, dy, extra, mask, *rest):
 
 _KERNELS = {
     "ltblas_norm": _replay_norm,
+    "ltblas_scaled_hidden": _replay_scaled_hidden,
+    "ltblas_quantize_tokens": _replay_quantize_tokens,
+    "ltblas_sparse": _replay_sparse,
     "ltblas_hidden": _replay_hidden,
     "ltblas_exponentials": _replay_exponentials,
     "ltblas_cholesky": _replay_cholesky,

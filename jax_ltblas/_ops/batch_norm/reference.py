@@ -14,6 +14,7 @@ from jax import lax
 from jax_ltblas._arrays.blocks import round_up
 from jax_ltblas._core.dtypes import BF16, F16, F32, scale_dtype
 from jax_ltblas._core.jax_internals import align_varying_axes, explicit_sharding
+from jax_ltblas._core.operands import is_spread_over_devices
 from jax_ltblas._core.options import Options
 
 Axes = tuple[int, ...]
@@ -165,11 +166,6 @@ def average(values: jax.Array, mask: jax.Array | None, axes: Axes) -> jax.Array:
 
 def centred(x: jax.Array, mean: jax.Array, axes: Axes) -> jax.Array:
     return x.astype(mean.dtype) - spread(mean, x, axes)
-
-
-def is_spread_over_devices(x: jax.Array) -> bool:
-    mesh = jax.typeof(x).sharding.mesh
-    return any(size > 1 for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
 
 
 def batch_moments(x: jax.Array, mask: jax.Array | None, axes: Axes) -> Moments:

@@ -1,6 +1,7 @@
 """`mlp`, and the checks of its operands that `moe` shares."""
 
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -21,6 +22,8 @@ from jax_ltblas._ops.mlp.op import MLP
 from jax_ltblas._ops.products import linear
 from jax_ltblas._ops.quantized_products import checked_operand
 from jax_ltblas._ops.ragged.api import ragged_dot
+from jax_ltblas._ops.recipes.dense import RECIPES, check_recipe
+from jax_ltblas._ops.recipes.mlp import mlp_in_8_bits
 from jax_ltblas._ops.sparse.container import Sparse
 
 _PUBLIC_NAMES = {"gate": "w_gate", "up": "w_up", "bias": "up_bias", "down": "w_down"}
@@ -36,6 +39,7 @@ def mlp(
     down_bias: ArrayLike | None = None,
     activation: Activation = "gelu",
     precision: lax.PrecisionLike = None,
+    recipe: str | None = None,
     implementation: Implementation | None = None,
 ) -> jax.Array:
     """Gives `hidden @ w_down + down_bias`, with the activation fused into the products.
@@ -47,6 +51,8 @@ def mlp(
         x: `[..., D]`.
         w_up, w_gate, w_down: `[D, F]`, `[D, F]` and `[F, N]`. Each may be `Quantized` or `Sparse`.
         activation: `"gelu"` (the tanh form), `"silu"` or `"relu"`.
+        recipe: One of `quantized_dot_general`'s, to run every product of both passes in 8 bits. The
+            weights must then be dense.
         implementation: As in `options`. `None` takes it from there.
 
     Returns:
@@ -54,11 +60,24 @@ def mlp(
     """
     layer = layer_of("mlp", activation, precision)
     arrays = checked("mlp", Arrays(x, w_gate, w_up, up_bias, w_down, down_bias))
-    return dispatch_trees(_mlp, (layer, resolve_options(implementation)), arrays)
+    check_trainable("mlp", recipe, RECIPES, arrays)
+    return dispatch_trees(_mlp, (layer, recipe, resolve_options(implementation)), arrays)
 
 
-def _mlp(layer: Layer, options: Options, arrays: Arrays) -> jax.Array:
-    return fused_mlp(layer, options, fitted("mlp", arrays, experts=False))
+def _mlp(layer: Layer, recipe: str | None, options: Options, arrays: Arrays) -> jax.Array:
+    return fused_mlp(layer, recipe, options, fitted("mlp", arrays, experts=False))
+
+
+def check_trainable(operation: str, recipe: Any, allowed: Collection[str], arrays: Arrays) -> None:
+    if recipe is None:
+        return
+    check_recipe(operation, recipe, allowed)
+    for name in WEIGHTS:
+        if isinstance(w := getattr(arrays, name), Quantized | Sparse):
+            raise TypeError(
+                f"{operation}: recipe quantises dense weights at each call, but "
+                f"{_PUBLIC_NAMES[name]} is {w!r}. Leave recipe out to multiply by it."
+            )
 
 
 def layer_of(operation: str, activation: Any, precision: lax.PrecisionLike) -> Layer:
@@ -105,10 +124,12 @@ def fitted(operation: str, arrays: Arrays, experts: bool) -> Arrays:
     return arrays._replace(**{name: each.astype(dtype) for name, each in dense.items()})
 
 
-def fused_mlp(layer: Layer, options: Options, arrays: Arrays) -> jax.Array:
+def fused_mlp(layer: Layer, recipe: str | None, options: Options, arrays: Arrays) -> jax.Array:
     """Takes fitted arrays. Under explicit axes, the result is split as x is."""
 
     def compute(arrays: Arrays) -> jax.Array:
+        if recipe and all(0 not in each.shape for each in arrays.present):
+            return mlp_in_8_bits(recipe, layer, options, arrays)
         if all(isinstance(each, jax.Array) for each in arrays.present):
             return MLP.on(arrays, layer, options)[0]
         with stated(options):

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,11 +10,18 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_ltblas._arrays.blocks import Blocked
 from jax_ltblas._arrays.quantized import Quantized
 from jax_ltblas._core import jax_internals
 from jax_ltblas._core.dtypes import scale_dtype
 from jax_ltblas._core.errors import naming_operands
-from jax_ltblas._core.operands import as_int32, as_operand, dispatch_trees, with_auto_axes
+from jax_ltblas._core.operands import (
+    as_int32,
+    as_operand,
+    dispatch_trees,
+    is_spread_over_devices,
+    with_auto_axes,
+)
 from jax_ltblas._core.options import Implementation, Options, resolve_options
 from jax_ltblas._ops.matmul.arguments import (
     OutSharding,
@@ -23,7 +30,7 @@ from jax_ltblas._ops.matmul.arguments import (
     label_dot_general,
 )
 from jax_ltblas._ops.matmul.op import dense_product
-from jax_ltblas._ops.matmul.product import without
+from jax_ltblas._ops.matmul.product import DEFAULT, FP8_PRESETS, without
 from jax_ltblas._ops.policies import dots_saveable
 from jax_ltblas._ops.quantized_products import (
     checked_operand,
@@ -33,11 +40,12 @@ from jax_ltblas._ops.quantized_products import (
 )
 from jax_ltblas._ops.ragged.op import RAGGED_ROWS, RAGGED_SUMS
 from jax_ltblas._ops.ragged.reference import Ragged
+from jax_ltblas._ops.ragged.scaled import SCALED_ROWS, kernel_takes
 from jax_ltblas._ops.weight_only.products import weight_only_rows
 
 Numbers = lax.RaggedDotDimensionNumbers
 
-_ROWS_BY_EXPERTS = Numbers((([1], [1]), ([], [])), [0], [0])
+ROWS_BY_EXPERTS = Numbers((([1], [1]), ([], [])), [0], [0])
 
 
 def ragged_dot(
@@ -63,7 +71,7 @@ def ragged_dot(
     """
     request = Request.of(precision, preferred_element_type, out_sharding)
     arrays = lhs, rhs, group_sizes, group_offset
-    return _call("ragged_dot", _ROWS_BY_EXPERTS, request, implementation, *arrays)
+    return _call("ragged_dot", ROWS_BY_EXPERTS, request, implementation, *arrays)
 
 
 def ragged_dot_general(
@@ -111,7 +119,10 @@ def ragged_product(
     rhs: Any,
     sizes: jax.Array,
     offset: jax.Array | None = None,
+    *,
+    form: Callable[..., jax.Array] | None = None,
 ) -> jax.Array:
+    """Checks the operands, and gives them to `form`, which by default suits the numbers."""
     with naming_operands(name, lhs=lhs, rhs=rhs, group_sizes=sizes):
         held = sizes if offset is None else _held_sizes(numbers, rhs, sizes, offset)
 
@@ -134,10 +145,15 @@ def ragged_product(
         [result] = jax_internals.abstract_results(by_lax, *avals, jax.typeof(held))
     (contracted, _), (batch, _) = numbers.dot_dimension_numbers
     [axis] = numbers.lhs_ragged_dimensions
-    form = _by_batch if axis in batch else _by_sums if axis in contracted else _by_rows
+    form = form or (_by_batch if axis in batch else _by_sums if axis in contracted else _by_rows)
     ragged = Ragged(result.dtype, request.precision, held.shape[-1])
 
     def compute(lhs: Any, rhs: Any, *grouping: jax.Array) -> jax.Array:
+        if isinstance(lhs, Quantized) and (pair := _in_8_bits(numbers, ragged, options, lhs, rhs)):
+            sizes, *offset = map(as_int32, grouping)
+            # A table that was tuned for the product of widened rows lacks this operation.
+            lenient = options.without_library_demands
+            return SCALED_ROWS.on(ragged, lenient, *pair, sizes, *(x.reshape(()) for x in offset))
         if isinstance(lhs, Quantized):
             lhs = lhs._logical(widened(lhs._coded(), ragged.dtype))
         if isinstance(rhs, Quantized) and not (form is _by_rows and _is_stack(numbers, rhs)):
@@ -151,6 +167,30 @@ def ragged_product(
     grouping = (sizes,) if offset is None else (sizes, offset)
     value = with_auto_axes(compute, jax_internals.explicit_sharding(result), lhs, rhs, *grouping)
     return jax_internals.with_weak_type(value, result.dtype, result.weak_type)
+
+
+def _in_8_bits(
+    numbers: Numbers, ragged: Ragged, options: Options, lhs: Quantized, rhs: Quantized
+) -> tuple[Blocked, Blocked] | None:
+    """Gives rows `[M, K]` and experts `[G, N, K]`, if the tensor cores can take them as stored."""
+    (terms, rhs_terms), batches = as_dimension_numbers(numbers.dot_dimension_numbers)
+    layout = (
+        lhs.ndim,
+        rhs.ndim,
+        terms,
+        *map(tuple, (numbers.lhs_ragged_dimensions, numbers.rhs_group_dimensions)),
+    )
+    if options.implementation == "xla" or any(batches) or layout != (2, 3, (1,), (0,), (0,)):
+        return None
+    if lhs._is_transposed or rhs_terms != (1 if rhs._is_transposed else 2,):
+        return None
+    x, w = lhs._coded(), rhs._coded()
+    if not (x.is_plain and w.is_plain) or any(is_spread_over_devices(e.values) for e in (x, w)):
+        return None
+    pair = x.blocked(), w.blocked()
+    # FP8 sums on tensor cores have fewer bits than a higher precision promises.
+    is_default = ragged.precision in (DEFAULT, *FP8_PRESETS)
+    return pair if is_default and kernel_takes(*pair, ragged.dtype) else None
 
 
 def _is_stack(numbers: Numbers, rhs: Quantized) -> bool:

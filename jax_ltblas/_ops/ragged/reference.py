@@ -70,7 +70,7 @@ def over_batch(function: Callable[..., jax.Array], *operands: jax.Array) -> jax.
     return jax.vmap(inner, tuple(axes))(*squeezed) if 0 in axes else inner(*squeezed)[None]
 
 
-def _edges(groups: int, length: Any, sizes: jax.Array, offset: Any = 0) -> jax.Array:
+def edges_of(groups: int, length: Any, sizes: jax.Array, offset: Any = 0) -> jax.Array:
     """Gives the first row of each held group, and the end of the last."""
     most = jnp.asarray(length, np.uint32)
     sizes = jnp.minimum(jnp.maximum(sizes, 0).astype(np.uint32), most)
@@ -81,7 +81,7 @@ def _edges(groups: int, length: Any, sizes: jax.Array, offset: Any = 0) -> jax.A
 
 def owners_of_rows(groups: int, length: int, *grouping: jax.Array) -> jax.Array:
     """Gives each row's held group, or the nearest one if it has none."""
-    inner_edges = _edges(groups, length, *grouping)[None, 1:-1]
+    inner_edges = edges_of(groups, length, *grouping)[None, 1:-1]
     return (inner_edges <= jnp.arange(length, dtype=I32)[:, None]).sum(-1)
 
 
@@ -139,7 +139,7 @@ def _rows(ragged: Ragged, x: jax.Array, w: jax.Array, *grouping: jax.Array) -> j
     n = w.shape[ragged.weight_labels.index(_N)]
     if 0 in (*x.shape, *w.shape, len(grouping[0])):
         return _zeros((x.shape[0], n), ragged.dtype, x, w, *grouping)
-    edges = _edges(ragged.groups, x.shape[0], *grouping)
+    edges = edges_of(ragged.groups, x.shape[0], *grouping)
     return _by_platform(_repeated_rows, _tiled_rows, ragged, n, *align_varying_axes(x, w, edges))
 
 
@@ -169,7 +169,7 @@ def _membership(edges: jax.Array, length: int) -> jax.Array:
 def _sums(ragged: Ragged, x: jax.Array, y: jax.Array, *grouping: jax.Array) -> jax.Array:
     if 0 in (*x.shape, *y.shape, len(grouping[0]), ragged.groups):
         return _zeros((ragged.groups, x.shape[1], y.shape[1]), ragged.dtype, x, y, *grouping)
-    arrays = align_varying_axes(x, y, _edges(ragged.groups, x.shape[0], *grouping))
+    arrays = align_varying_axes(x, y, edges_of(ragged.groups, x.shape[0], *grouping))
     return _by_platform(_repeated_sums, _tiled_sums, ragged, y.shape[1], *arrays)
 
 

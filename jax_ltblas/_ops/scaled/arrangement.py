@@ -202,7 +202,7 @@ def execute(
     return apply_epilogue(value, *bias, product=left)
 
 
-def _merged(x: jax.Array, groups: Sequence[tuple[int, ...]]) -> jax.Array:
+def merged(x: jax.Array, groups: Sequence[tuple[int, ...]]) -> jax.Array:
     """Merges each group into one axis. XLA cancels the transpose against one that made x."""
     lengths = [math.prod(x.shape[axis] for axis in axes) for axes in groups]
     return lax.transpose(x, sum(groups, ())).reshape(lengths)
@@ -211,7 +211,7 @@ def _merged(x: jax.Array, groups: Sequence[tuple[int, ...]]) -> jax.Array:
 def _packed_values(
     x: jax.Array, groups: Sequence[tuple[int, ...]], shape: blocks.Shape
 ) -> jax.Array:
-    return blocks.padded_to(_merged(x, groups), shape)
+    return blocks.padded_to(merged(x, groups), shape)
 
 
 def _packed_scale(
@@ -219,7 +219,7 @@ def _packed_scale(
 ) -> jax.Array:
     """Lays the scale out as cuBLASLt reads it. `shape` is that of the packed values."""
     wanted: Extents = (1, *GRAINS[mode])
-    scale = blocks.padded_to(_resampled(x, groups, wanted), blocks.block_counts(shape, wanted))
+    scale = blocks.padded_to(resampled(x, groups, wanted), blocks.block_counts(shape, wanted))
     batch, lines, depth = scale.shape
     if mode == "block128":
         scale = blocks.padded_to(scale, (batch, lines, round_up(depth, SCALE_MULTIPLE)))
@@ -231,7 +231,7 @@ def _packed_scale(
     return blocks.padded_to(scale, (batch, round_up(scale.shape[1], SCALE_MULTIPLE)))
 
 
-def _resampled(x: Blocked, groups: Sequence[tuple[int, ...]], wanted: Extents) -> jax.Array:
+def resampled(x: Blocked, groups: Sequence[tuple[int, ...]], wanted: Extents) -> jax.Array:
     """Gives the merged values' scale in blocks of `wanted`, each of which lies in one of x's."""
     shape = x.values.shape
     scale = x.scale.reshape(blocks.block_counts(shape, x.extents))
@@ -245,5 +245,5 @@ def _resampled(x: Blocked, groups: Sequence[tuple[int, ...]], wanted: Extents) -
         # XLA fuses these repeats with the slice below, so they take no memory.
         for axis in () if fits else axes:
             scale = blocks.repeated(scale, axis, x.extents[axis] or shape[axis], shape[axis])
-    scale = _merged(scale, groups)
+    scale = merged(scale, groups)
     return jnp.broadcast_to(lax.slice(scale, (0, 0, 0), scale.shape, steps), counts)

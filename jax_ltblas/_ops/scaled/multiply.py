@@ -1,6 +1,8 @@
 """Multiplies two 8-bit operands: int8 ones in exact integers, and others as a scaled product."""
 
+import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +10,13 @@ from jax import lax
 
 from jax_ltblas._arrays import blocks
 from jax_ltblas._arrays.blocks import Blocked
+from jax_ltblas._autotune.candidates import KERNEL, Verdict
+from jax_ltblas._autotune.entries import Config
+from jax_ltblas._autotune.samples import TOLERANCES, Samples
 from jax_ltblas._core.dtypes import F32, I8, I32
 from jax_ltblas._core.options import Options
+from jax_ltblas._op.fused import Fused
+from jax_ltblas._ops.gemm_kernel import MAX_INT8_DEPTH
 from jax_ltblas._ops.matmul.op import dense_product
 from jax_ltblas._ops.matmul.product import (
     DEFAULT,
@@ -18,11 +25,16 @@ from jax_ltblas._ops.matmul.product import (
     apply_epilogue,
     positions,
 )
-from jax_ltblas._ops.scaled.op import scaled_product
-from jax_ltblas._ops.scaled.problem import has_one_scale_along_k, rescaled, unfused
+from jax_ltblas._ops.scaled.op import SCALED_MATMUL, ScaledMatmul, fills_card
+from jax_ltblas._ops.scaled.problem import (
+    BothExtents,
+    ScaledProblem,
+    has_one_scale_along_k,
+    rescaled,
+    unfused,
+)
+from jax_ltblas._runtime.target import Target
 
-# Sums of this many int8 products fit in int32.
-MAX_INT8_DEPTH = (2**31 - 1) // 128**2
 # From these M, N and K, XLA gives an int8 product to cuBLAS, as measured on an H100.
 _LIBRARY_SIZES = 256, 4096, 4096
 
@@ -39,16 +51,60 @@ def multiply(
         # Any other preset names types for dense operands.
         product = product.replace(precision=DEFAULT if product.has_default_precision else HIGHEST)
     pairs = (lhs, product.lhs), (rhs, product.rhs)
-    depths = [lhs.values.shape[axis] for axis in positions(product.contracted, product.lhs)]
-    sums_integers = all(isinstance(depth, int) for depth in depths) and all(
+    sums_integers = all(isinstance(depth, int) for depth in _depths(product, lhs)) and all(
         x.values.dtype == I8 and has_one_scale_along_k(x.extents, labels, product)
         for x, labels in pairs
     )
     if not sums_integers:
-        return scaled_product(product, options, lhs, rhs, *bias)
-    # cuBLASLt has no scales for int8.
-    sums = _integer_sums(unfused(product), options, lhs.values, rhs.values, depths)
-    return apply_epilogue(rescaled(sums, product, *pairs), *bias, product=product)[0]
+        return SCALED_MATMUL.on(product, options, lhs, rhs, *bias)
+    # A table that was tuned for the integer product alone lacks the fused one.
+    if options.implementation == "auto":
+        options = options.without_library_demands
+    return INTEGER_MATMUL.on(product, options, lhs, rhs, *bias)
+
+
+class IntegerMatmul(Fused, ScaledMatmul):
+    """cuBLASLt has no scales for int8, so without our kernel they follow an integer product."""
+
+    name = "integer_matmul"
+    primitive_name = "ltblas_integer_product"
+    routines = (KERNEL,)
+
+    batch: Any = ScaledMatmul.batch
+    jvp: Any = Fused.jvp
+
+    def reference(
+        self,
+        *operands: jax.Array,
+        product: Product,
+        extents: BothExtents,
+        options: Options | None = None,
+    ) -> list[jax.Array]:
+        lhs, rhs = map(Blocked, operands[:2], operands[2:4], extents)
+        options, depths = options or Options("xla"), _depths(product, lhs)
+        sums = _integer_sums(unfused(product), options, lhs.values, rhs.values, depths)
+        scaled = rescaled(sums, product, (lhs, product.lhs), (rhs, product.rhs))
+        return apply_epilogue(scaled, *operands[4:], product=product)
+
+    def library(self, problem: ScaledProblem, gpu: Any) -> str:
+        return self.kernel.library(gpu)
+
+    def beats_xla(self, problem: ScaledProblem, config: Config, target: Target) -> Verdict:
+        if fills_card(problem):
+            return Verdict(True, "our kernel writes no 32-bit sums")
+        return Verdict(False, "our kernel's tiles would leave much of the card idle")
+
+    def sample_inputs(self, problem: ScaledProblem) -> Samples:
+        flat, operands, *_ = super().sample_inputs(problem)
+        reference = functools.partial(self.reference, product=flat.product, extents=flat.extents)
+        return Samples(flat, operands, TOLERANCES[problem.dtype], reference)
+
+
+INTEGER_MATMUL = IntegerMatmul()
+
+
+def _depths(product: Product, lhs: Blocked) -> list[int]:
+    return [lhs.values.shape[axis] for axis in positions(product.contracted, product.lhs)]
 
 
 def _integer_sums(

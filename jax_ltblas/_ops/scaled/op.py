@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax_ltblas._arrays import blocks
 from jax_ltblas._arrays.blocks import Blocked, Extents, scale_shape
 from jax_ltblas._autotune.candidates import (
+    KERNEL,
     Candidate,
     Computation,
     Estimate,
@@ -37,6 +38,7 @@ from jax_ltblas._op.derivatives import Jvp, jvp_of_reference
 from jax_ltblas._op.op import Batched, Op
 from jax_ltblas._op.origins import Origin
 from jax_ltblas._op.partitioning.splitting import PartialSum, ShardingRule
+from jax_ltblas._ops.gemm_kernel import GEMM, Tiling
 from jax_ltblas._ops.matmul.checkpoints import split_under_checkpoint
 from jax_ltblas._ops.matmul.configs import algorithm_in
 from jax_ltblas._ops.matmul.cublaslt import (
@@ -50,6 +52,7 @@ from jax_ltblas._ops.matmul.op import MATMUL
 from jax_ltblas._ops.matmul.product import DEFAULT, Labels, Product, Terms, apply_epilogue
 from jax_ltblas._ops.matmul.transformations import Binder, spread_term
 from jax_ltblas._ops.matmul.tuning import FP8_TOLERANCE, WHOLE_BLOCKS, Shortlister, last_term_alone
+from jax_ltblas._ops.scaled import kernel
 from jax_ltblas._ops.scaled.arrangement import Arrangement, arrangements_for, execute
 from jax_ltblas._ops.scaled.problem import (
     BothExtents,
@@ -67,6 +70,7 @@ _FEWEST_FLOPS, _FEWEST_BYTES = 8e9, 16e6
 _LEAST_TIME = 4
 # XLA takes this much longer to read operands that it converts.
 _XLA_READING = 1.2
+_LEAST_EFFICIENCY = 0.7
 
 # cuBLASLt's manual requires these for any scale finer than one a matrix.
 _FINE_SCALE_CAPABILITY, _FINE_SCALE_VERSION = (9, 0), 12_09_00
@@ -96,6 +100,19 @@ def judge(arrangement: Arrangement) -> Verdict:
         xla += 2 * pass_microseconds(operand_bytes)
         reason = "XLA would dequantise, and multiply in 16 bits or more"
     return Verdict(True, reason, Estimate(xla, handler, direct_arrays(arrangement), reason))
+
+
+def fills_card(problem: ScaledProblem) -> bool:
+    """Says whether our kernel's tiles would keep most of the card busy."""
+    try:
+        best = Tiling.of(kernel.configs_for(problem)[0])
+    except UnsupportedError:
+        return False
+    return kernel.gemm_of(problem).efficiency(best) >= _LEAST_EFFICIENCY
+
+
+def _suits_kernel(problem: ScaledProblem) -> bool:
+    return not problem.has_one_scale_along_k and fills_card(problem)
 
 
 def config_of(arrangement: Arrangement, fields: AlgorithmFields | None) -> Config:
@@ -147,7 +164,8 @@ def _time_around_call(arrangement: Arrangement) -> float:
 class ScaledMatmul(Op):
     name = "scaled_matmul"
     primitive_name = "ltblas_scaled_product"
-    routines = ("cublaslt",)
+    routines: tuple[str, ...] = ("cublaslt", KERNEL)
+    kernel = GEMM
     factors = (0, 1)
 
     checkpoint = staticmethod(split_under_checkpoint)
@@ -156,6 +174,13 @@ class ScaledMatmul(Op):
         self, *operands: jax.Array, product: Product, extents: BothExtents
     ) -> list[jax.Array]:
         return reference_scaled_product(*operands, product=product, extents=extents)
+
+    def on(
+        self, product: Product, options: Options, lhs: Blocked, rhs: Blocked, *bias: jax.Array
+    ) -> jax.Array:
+        operands = lhs.values, rhs.values, lhs.scale, rhs.scale, *bias
+        extents = lhs.extents, rhs.extents
+        return self(*operands, product=product, extents=extents, options=options)[0]
 
     def jvp(
         self,
@@ -168,7 +193,7 @@ class ScaledMatmul(Op):
     ) -> Jvp:
         """Differentiates by dense products, since tangents are not quantised."""
         lhs, rhs = map(Blocked, primals[:2], primals[2:4], extents)
-        before = scaled_product(product.replace(activation=None), options, lhs, rhs, *primals[4:])
+        before = self.on(product.replace(activation=None), options, lhs, rhs, *primals[4:])
         dense = Binder(MATMUL, options.for_other_operations)
         parts = [
             spread_term(dense, dot, product.terms.bias, product, before)
@@ -214,8 +239,8 @@ class ScaledMatmul(Op):
         out = product.out if axis is None else (label, *product.out)
         batched = product.replace(lhs=lhs_labels, rhs=rhs_labels, out=out)
         if all(bias_axis is None for bias_axis in axes[4:]):
-            return [scaled_product(batched, options, lhs, rhs, *operands[4:])], [axis]
-        value = scaled_product(batched.without_epilogue(), options, lhs, rhs)
+            return [self.on(batched, options, lhs, rhs, *operands[4:])], [axis]
+        value = self.on(batched.without_epilogue(), options, lhs, rhs)
         epilogue = functools.partial(apply_epilogue, product=product)
         return jax.vmap(epilogue, (axis, axes[4]))(value, operands[4]), [0]
 
@@ -282,9 +307,18 @@ class ScaledMatmul(Op):
             ),
         )
 
+    def ranked_routines(self, problem: ScaledProblem) -> Sequence[str]:
+        return self.routines[::-1] if _suits_kernel(problem) else self.routines
+
     def configs(self, problem: ScaledProblem, routine: str, target: Target) -> list[Config]:
-        """Lists the configs without their algorithms, which `search` adds."""
+        """Lists cuBLASLt's configs without their algorithms, which `search` adds."""
+        if routine == KERNEL:
+            return kernel.configs_for(problem)
         arrangements = arrangements_for(problem)
+        if target.gpu is not None and arrangements[0].has_fine_scales:
+            library = load_cublaslt(cuda_major_version(target.gpu))
+            if library.version < _FINE_SCALE_VERSION:
+                raise UnsupportedError(f"{_FINE_SCALES_NEED} version 12.9, and this is {library}")
         if card := target.card:
             require_fp8(card)
             if arrangements[0].has_fine_scales and card.capability != _FINE_SCALE_CAPABILITY:
@@ -294,7 +328,18 @@ class ScaledMatmul(Op):
                 )
         return [each.config for each in arrangements]
 
+    def run(self, problem: ScaledProblem, config: Config, *operands: Any) -> list[jax.Array]:
+        return kernel.execute(problem, Tiling.of(config), *operands)
+
+    def describe(self, problem: ScaledProblem, config: Config) -> str:
+        return f"{Tiling.of(config)}, with the scales fused"
+
+    def direct_arrays(self, problem: ScaledProblem, config: Config) -> frozenset[int]:
+        return kernel.direct_arrays(problem)
+
     def candidate(self, problem: ScaledProblem, config: Config, target: Target) -> Candidate:
+        if self.routine_of(config) == KERNEL:
+            return super().candidate(problem, config, target)
         arrangement = arrangement_in(config, problem)
         algorithm, how = restore_algorithm(arrangement.call, target.gpu, algorithm_in(config))
         return on_library(arrangement, algorithm, how)
@@ -302,6 +347,8 @@ class ScaledMatmul(Op):
     def search(
         self, problem: ScaledProblem, config: Config, target: Target, timed: bool
     ) -> Measurement:
+        if self.routine_of(config) == KERNEL:
+            return super().search(problem, config, target, timed)
         arrangement = arrangement_in(config, problem)
         if target.gpu is None and arrangement.has_fine_scales:
             # With these scales, what cuBLASLt fuses depends on its version, and none can be asked.
@@ -311,15 +358,17 @@ class ScaledMatmul(Op):
 
     def library(self, problem: ScaledProblem, gpu: Any) -> str:
         library = load_cublaslt(cuda_major_version(gpu))
-        if arrangements_for(problem)[0].has_fine_scales and library.version < _FINE_SCALE_VERSION:
-            raise UnsupportedError(f"{_FINE_SCALES_NEED} version 12.9, and this is {library}")
         return f"cuBLASLt {library.dotted_version}"
 
     def xla_role(self, problem: ScaledProblem) -> XlaRole:
         return XlaRole.AUTOTUNED
 
-    def beats_xla(self, problem: ScaledProblem, config: Config, target: Target) -> Verdict:
-        return judge(arrangements_for(problem)[0])
+    def beats_xla(self, problem: ScaledProblem, config: Config, target: Target) -> Verdict | None:
+        if self.routine_of(config) != KERNEL:
+            return judge(arrangements_for(problem)[0])
+        if not fills_card(problem):
+            return None
+        return Verdict(True, "our kernel applies the scales as its sums move into f32")
 
     def sample_inputs(self, problem: ScaledProblem) -> Samples:
         # This scale keeps results near one, where activations are not trivial.
@@ -356,6 +405,8 @@ class ScaledMatmul(Op):
         seconds: float,
         budget: Budget,
     ) -> list[Candidate]:
+        if routine == KERNEL:
+            return super().shortlist(problem, routine, target, seeds, seconds, budget)
         shortlister = Shortlister(
             target.gpu,
             time_around_call=_time_around_call,
@@ -370,14 +421,6 @@ class ScaledMatmul(Op):
 
 
 SCALED_MATMUL = ScaledMatmul()
-
-
-def scaled_product(
-    product: Product, options: Options, lhs: Blocked, rhs: Blocked, *bias: jax.Array
-) -> jax.Array:
-    operands = lhs.values, rhs.values, lhs.scale, rhs.scale, *bias
-    extents = lhs.extents, rhs.extents
-    return SCALED_MATMUL(*operands, product=product, extents=extents, options=options)[0]
 
 
 def _hard_cases(problem: ScaledProblem, operands: OperandSet) -> list[HardCase]:

@@ -169,7 +169,7 @@ def sparsify(
     is compressed afresh. If a group has more non-zeros, it raises ValueError; when traced, it
     cannot, and that column of the weight or of its products becomes NaN.
 
-    The result is in cuSPARSELt's format where that can serve, and otherwise portable.
+    FP8 is portable. Other types are in cuSPARSELt's format where that can serve.
     `implementation="xla"` asks for the portable form, and `"ffi"` for the library's.
     """
     options = resolve_options(implementation)
@@ -224,9 +224,11 @@ def _quantized_storage(w: Quantized) -> Storage:
 def _in_best_format(storage: Storage, values: jax.Array, options: Options) -> Storage:
     if options.implementation == "xla" or not values.size:
         return storage
+    if storage.dtype in FP8 and options.implementation != "ffi":
+        return storage
     if options.implementation == "kernel":
         raise UnsupportedError(
-            'implementation="kernel" cannot sparsify: this package has no sparse kernel of its own'
+            f'implementation="kernel" cannot sparsify {storage.dtype}: our sparse kernel takes FP8'
         )
     try:
         return storage._replace(compression=compression.format_for(storage, values))

@@ -138,23 +138,7 @@ class SparseMatmul(Op):
         layer: Layer,
         options: Options,
     ) -> Batched:
-        if all(axis is None for axis in axes):
-            return [sparse_product(layer, options, *operands)], [None]
-
-        def mapped(index: int) -> jax.Array:
-            return jax_internals.mapped_first(axis_data, operands[index], axes[index])
-
-        rank, by_token = layer.stack_rank, (0, 3) if layer.is_scaled else (0,)
-        if any(axis is not None for index, axis in enumerate(axes) if index not in by_token):
-            stacked = layer._replace(stack_rank=rank + 1)
-            return [sparse_product(stacked, options, *map(mapped, range(len(operands))))], [0]
-
-        # The mapped axis is one more of tokens, and shares the weight.
-        shared = [jnp.moveaxis(mapped(0), 0, rank), *operands[1:]]
-        if layer.is_scaled and (axes[3] is not None or operands[3].ndim > rank):
-            scale = jnp.moveaxis(mapped(3), 0, rank)
-            shared[3] = lax.broadcast_in_dim(scale, shared[0].shape[:-1], range(scale.ndim))
-        return [sparse_product(layer, options, *shared)], [rank]
+        return batched(self, axis_data, operands, axes, layer=layer, options=options)
 
     def problem(
         self, avals: Sequence[Any], origins: Sequence[Origin], *, layer: Layer
@@ -295,6 +279,29 @@ class SparseMatmul(Op):
 SPARSE_MATMUL = SparseMatmul()
 
 
+def batched(
+    op: Op, axis_data: Any, operands: Any, axes: Any, *, layer: Layer, options: Options
+) -> Batched:
+    """Applies `vmap` to a product with a weight in either form."""
+    if all(axis is None for axis in axes):
+        return op.bind(*operands, layer=layer, options=options), [None]
+
+    def mapped(index: int) -> jax.Array:
+        return jax_internals.mapped_first(axis_data, operands[index], axes[index])
+
+    rank, by_token = layer.stack_rank, (0, 3) if layer.is_scaled else (0,)
+    if any(axis is not None for index, axis in enumerate(axes) if index not in by_token):
+        stacked = layer._replace(stack_rank=rank + 1)
+        return op.bind(*map(mapped, range(len(operands))), layer=stacked, options=options), [0]
+
+    # The mapped axis is one more of tokens, and shares the weight.
+    shared = [jnp.moveaxis(mapped(0), 0, rank), *operands[1:]]
+    if layer.is_scaled and (axes[3] is not None or operands[3].ndim > rank):
+        scale = jnp.moveaxis(mapped(3), 0, rank)
+        shared[3] = lax.broadcast_in_dim(scale, shared[0].shape[:-1], range(scale.ndim))
+    return op.bind(*shared, layer=layer, options=options), [rank]
+
+
 def sparse_product(layer: Layer, options: Options, *operands: jax.Array) -> jax.Array:
     return SPARSE_MATMUL.bind(*operands, layer=layer, options=options)[0]
 
@@ -356,7 +363,8 @@ def by_dense_weight(
     (column_scale, token_scale, *bias), stack = extras, (1,) * layer.stack_rank
     product = layer.dense_product(x.ndim, layer.dtype)
     # cuBLASLt lacks some products that cuSPARSELt has, such as that of two e5m2 operands.
-    options = options._replace(implementation="auto")
+    if options.forces_handler:
+        options = options._replace(implementation="auto")
     lhs = Blocked(x, token_scale, (1,) * token_scale.ndim + (None,) * (x.ndim - token_scale.ndim))
     if column_scale.shape[-1] == 1:
         rhs = Blocked(w.astype(x.dtype), column_scale[..., 0], (*stack, None, None))

@@ -80,7 +80,7 @@ def encode_portable(w: jax.Array) -> list[jax.Array]:
 
     `values[..., 2 * groups, N]` has two rows for each group. `indices[..., ceil(groups / 2), N]`
     has a byte for each two groups, the first in its low half. Each half has the two values' places
-    in their group, the first in its low two bits. A value that is zero may have any place.
+    in their group, the first in its low two bits. If both have one place, the second is zero.
     """
     parts, is_set = dealt(bits_of(w)), [size != 0 for size in dealt(magnitudes(w))]
 

@@ -9,10 +9,11 @@ from jax import lax
 
 from jax_ltblas._arrays import blocks
 from jax_ltblas._arrays.quantized import Quantized
-from jax_ltblas._core.dtypes import F32, I8
+from jax_ltblas._core.dtypes import F32, FP8, I8
 from jax_ltblas._core.errors import UnsupportedError, naming_operands
 from jax_ltblas._core.operands import dispatch, with_auto_axes
 from jax_ltblas._core.options import Options
+from jax_ltblas._ops.gemm_kernel import MAX_INT8_DEPTH
 from jax_ltblas._ops.matmul.arguments import (
     Request,
     check_linear_weight,
@@ -21,17 +22,19 @@ from jax_ltblas._ops.matmul.arguments import (
 )
 from jax_ltblas._ops.matmul.product import DEFAULT, FP8_PRESETS, Activation, Terms, apply_epilogue
 from jax_ltblas._ops.quantized_products import checked_operand, quantized_result_dtype
-from jax_ltblas._ops.scaled.multiply import MAX_INT8_DEPTH
 from jax_ltblas._ops.sparse.arrangement import Layer
 from jax_ltblas._ops.sparse.container import Sparse, held_constant, stack_sharding
+from jax_ltblas._ops.sparse.kernel import PORTABLE_MATMUL
 from jax_ltblas._ops.sparse.op import sparse_product
 
 
 def runs_sparse(x: Any, w: Sparse, request: Request, options: Options) -> bool:
-    """Says whether cuSPARSELt runs the product. If not, the caller uses the dense weight."""
+    """Says whether sparse tensor cores may run it. If not, the caller uses the dense weight."""
     storage = w._storage
-    if storage.compression is None:
-        if options.implementation == "ffi" and 0 not in w.shape:
+    if 0 in w.shape:
+        return False
+    if storage.compression is None and w.dtype not in FP8:
+        if options.implementation == "ffi":
             raise UnsupportedError(
                 f'implementation="ffi" cannot multiply by {w!r}, as it is not in cuSPARSELt\'s '
                 "format. Call lt.sparsify on it once, on an NVIDIA GPU."
@@ -104,15 +107,21 @@ def _product(
     )
     flags = is_scaled, bias is not None, activation == "relu", product.allows_fast_sums
     layer = Layer(w._storage, 0, dtype, *flags)
-    compressed, _, *column_scale = held_constant(w._leaves)
+    leaves_of_w = list(held_constant(w._leaves))
+    if layer.storage.compression:
+        del leaves_of_w[1]
 
     def by_one_weight(x: Any, w: Any, *bias: jax.Array) -> jax.Array:
-        (values, *token_scale), (compressed, *column_scale) = x, w
+        (values, *token_scale), column_scale = x, w[-1:] if layer.storage.block else []
         scales = [
             *(scale[0].astype(F32) for scale in column_scale),
             *(_for_each_token(scale, values) for scale in token_scale),
         ]
-        return sparse_product(layer, options, values, compressed, *scales, *bias)
+        if layer.storage.compression:
+            return sparse_product(layer, options, values, w[0], *scales, *bias)
+        # No library reads this form, and a table that was tuned for cuSPARSELt lacks the operation.
+        lenient = options.without_library_demands
+        return PORTABLE_MATMUL(values, w[0], *scales, *bias, w[1], layer=layer, options=lenient)[0]
 
     def compute(x: Any, w: Any, *bias: jax.Array) -> jax.Array:
         y = _over_stack(by_one_weight, x, w, *bias)
@@ -120,7 +129,7 @@ def _product(
         return apply_epilogue(y, product=rest)[0]
 
     x = [values] if token_scale is None else [values, token_scale]
-    return with_auto_axes(compute, product.out_sharding, x, [compressed, *column_scale], *terms)
+    return with_auto_axes(compute, product.out_sharding, x, leaves_of_w, *terms)
 
 
 def _values_and_token_scale(x: Quantized) -> tuple[jax.Array, jax.Array]:

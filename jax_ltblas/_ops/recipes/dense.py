@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +31,7 @@ from jax_ltblas._ops.matmul.product import (
     DimensionNumbers,
     Labels,
     Product,
+    Terms,
     among,
     positions,
     without,
@@ -67,6 +69,12 @@ RECIPES = {
     "fp8_block": Recipe(E4M3, E4M3, 128, 1, 128),
     "int8_row": Recipe(I8, I8, None, 1, 1),
 }
+
+
+def check_recipe(operation: str, recipe: Any, allowed: Collection[str]) -> None:
+    if not isinstance(recipe, str) or recipe not in allowed:
+        names = ", ".join(map(repr, allowed))
+        raise ValueError(f"{operation}: recipe must be one of {names}, not {recipe!r}")
 
 
 def along_merged(rank: int, extent: int | None) -> Extents:
@@ -177,7 +185,9 @@ def _quantized(
     return quantized_copies(x, quantization, step.options, *in_order)
 
 
-def _multiplied(step: Step, result: Matrices, summed: str, **by_group: Blocked) -> jax.Array:
+def _multiplied(
+    step: Step, result: Matrices, summed: str, bias: Any = None, **by_group: Blocked
+) -> jax.Array:
     """Multiplies two operands, each named for the group that it shares with the result."""
     rows, columns = tuple(result.order)
     labels = (
@@ -185,21 +195,24 @@ def _multiplied(step: Step, result: Matrices, summed: str, **by_group: Blocked) 
     )
     lhs, rhs, out = labels
     product = Product(lhs, rhs, out, result.dtype, step.precision)
-    return multiply(product, step.options, by_group[rows], by_group[columns])
+    if bias is None:
+        return multiply(product, step.options, by_group[rows], by_group[columns])
+    product = product.replace(terms=Terms(bias=step.labels(columns)))
+    return multiply(product, step.options, by_group[rows], by_group[columns], bias)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def trainable_product(step: Step, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+def trainable_product(step: Step, lhs: jax.Array, rhs: jax.Array, bias: Any) -> jax.Array:
     (left,), (right,) = _quantized(step, lhs, step.lhs, "k"), _quantized(step, rhs, step.rhs, "k")
-    return _multiplied(step, step.out, "k", m=left, n=right)
+    return _multiplied(step, step.out, "k", bias, m=left, n=right)
 
 
-def _forward(step: Step, lhs: jax.Array, rhs: jax.Array) -> tuple[jax.Array, tuple[Any, ...]]:
+def _forward(step: Step, lhs: jax.Array, rhs: jax.Array, bias: Any) -> tuple[jax.Array, Any]:
     """Multiplies, and saves only 8-bit copies, made in the same read as those it multiplies."""
     left, saved_lhs, left_sizes = _with_lines_evened(step, lhs, step.lhs, "m")
     right, saved_rhs, right_sizes = _with_lines_evened(step, rhs, step.rhs, "n")
-    saved = saved_lhs, saved_rhs, left_sizes | right_sizes
-    return _multiplied(step, step.out, "k", m=left, n=right), saved
+    saved = saved_lhs, saved_rhs, left_sizes | right_sizes, bias
+    return _multiplied(step, step.out, "k", bias, m=left, n=right), saved
 
 
 def _with_lines_evened(
@@ -224,12 +237,16 @@ def _may_be_tokens(recipe: Recipe, array: Matrices, lines: str) -> bool:
     return recipe.right_lines == 1 and (array.order == "nk" or recipe.dtype == I8)
 
 
-def _backward(step: Step, saved: tuple[Any, ...], cotangent: jax.Array) -> tuple[jax.Array, ...]:
-    lhs, rhs, sizes = saved
+def _backward(step: Step, saved: tuple[Any, ...], cotangent: jax.Array) -> tuple[Any, ...]:
+    lhs, rhs, sizes, bias = saved
+    tokens = tuple(range(cotangent.ndim - step.rank("n")))
     along_n, along_m = _quantized(step, cotangent, step.out, "nm", **sizes)
     return (
         _multiplied(step, step.lhs, "n", m=along_n, k=rhs),
         _multiplied(step, step.rhs, "m", k=lhs, n=along_m),
+        None
+        if bias is None
+        else _sum(cotangent.astype(F32), tokens, step.options).astype(bias.dtype),
     )
 
 
@@ -260,6 +277,12 @@ class QuantizedDotGeneral:
         )
         return dispatch(_dot_general, lhs, rhs, numbers, request, self._recipe, options)
 
+    def with_bias(self, x: Any, w: Any, bias: Any, numbers: Any, request: Request) -> jax.Array:
+        """Serves a layer. It quantises w as it is, where a product would first promote it to x."""
+        options = resolve_options(self._implementation)
+        x, numbers = as_operand(_NAME, "lhs", x), as_dimension_numbers(numbers)
+        return dispatch(_layer_product, x, w, numbers, request, self._recipe, options, bias)
+
     def __repr__(self) -> str:
         keyword = f", implementation={self._implementation!r}" if self._implementation else ""
         return f"{_NAME}({self._recipe!r}{keyword})"
@@ -283,9 +306,7 @@ def quantized_dot_general(
             `"int8_row"` have one for each sum's terms. `"fp8_block"` multiplies blocks of 1×128 by
             blocks of 128×128, and takes `rhs` as the weight.
     """
-    if not isinstance(recipe, str) or recipe not in RECIPES:
-        names = ", ".join(map(repr, RECIPES))
-        raise ValueError(f"{_NAME}: recipe must be one of {names}, not {recipe!r}")
+    check_recipe(_NAME, recipe, RECIPES)
     resolve_options(implementation)
     return QuantizedDotGeneral(recipe, implementation)
 
@@ -310,8 +331,39 @@ def _dot_general(
     return jax_internals.with_weak_type(value, result.dtype, result.weak_type)
 
 
+def _layer_product(
+    x: jax.Array,
+    w: jax.Array,
+    numbers: DimensionNumbers,
+    request: Request,
+    recipe: str,
+    options: Options,
+    bias: jax.Array | None,
+) -> jax.Array:
+    """The bias has the elements of w's free axes."""
+    with naming_operands(_NAME, lhs=x, rhs=w):
+        *_, product, result = label_dot_general(x, w.astype(x.dtype), numbers, request)
+        if not all(is_real_float(each.dtype) for each in (x, w, result)):
+            raise TypeError(f"the operands and the result ({result.dtype}) must be real floats")
+    compute = functools.partial(_in_groups, product, RECIPES[recipe], options)
+    return with_auto_axes(compute, product.out_sharding, x, w, bias).astype(result.dtype)
+
+
+def trainable_linear(
+    recipe: str, precision: Any, options: Options, x: jax.Array, w: jax.Array, bias: Any
+) -> jax.Array:
+    *tokens, k, n = range(x.ndim + 1)
+    product = Product((*tokens, k), (k, n), (*tokens, n), x.dtype, precision)
+    return _in_groups(product, RECIPES[recipe], options, x, w, bias).astype(x.dtype)
+
+
 def _in_groups(
-    product: Product, recipe: Recipe, options: Options, lhs: jax.Array, rhs: jax.Array
+    product: Product,
+    recipe: Recipe,
+    options: Options,
+    lhs: jax.Array,
+    rhs: jax.Array,
+    bias: Any = None,
 ) -> jax.Array:
     """Brings each group's axes together. JAX differentiates that part itself."""
     sizes = dict(zip(product.lhs + product.rhs, lhs.shape + rhs.shape, strict=True))
@@ -337,7 +389,9 @@ def _in_groups(
     out = Matrices("mn", working_dtype(product.dtype))
     step = Step(recipe, ranks, left, right, out, product.precision, options)
     # Inside shard_map, this makes JAX sum a shared weight's gradient across devices.
-    value = trainable_product(step, *jax_internals.align_varying_axes(lhs, rhs))
+    terms = [] if bias is None else [bias.reshape(shapes["n"]).astype(out.dtype)]
+    lhs, rhs, *terms = jax_internals.align_varying_axes(lhs, rhs, *terms)
+    value = trainable_product(step, lhs, rhs, terms[0] if terms else None)
     return value.reshape([sizes[label] for label in product.out])
 
 

@@ -1,0 +1,1 @@
+"""Training in 8 bits: dense products, ragged products and MLPs."""
