@@ -61,7 +61,10 @@ def in_groups(
     channels, last = x.shape[-1], x.ndim - 1
     if not isinstance(num_groups, numbers.Integral):
         raise TypeError(f"{operation}: num_groups must be a static integer, not {num_groups!r}")
-    if int(num_groups) < 1 or channels % num_groups:
+    if jax.export.is_symbolic_dim(channels):
+        raise ValueError(f"{operation}: the channels, last in x {x.shape}, must not be symbolic")
+    num_groups = int(num_groups)
+    if num_groups < 1 or channels % num_groups:
         raise ValueError(
             f"{operation}: num_groups {num_groups} must divide the {channels} channels, which are "
             f"the last axis of x {x.shape}"
@@ -75,7 +78,7 @@ def in_groups(
     return dispatch(
         _group_norm,
         operation,
-        Layer(axes, given.activation(activation), max(int(channels // num_groups), 1)),
+        Layer(axes, given.activation(activation), max(channels // num_groups, 1)),
         given.devices(axis_name, axis_index_groups),
         resolve_options(implementation),
         given.optional("mask", mask),

@@ -130,6 +130,29 @@ def test_bad_arguments_are_named(keywords, error, message):
         lt.group_norm(**{"x": np.ones((2, 6)), "scale": 1, "bias": 0, "num_groups": 2, **keywords})
 
 
+def test_num_groups_may_be_a_narrow_numpy_integer():
+    x = normal((2, 320))
+    assert_close(lt.group_norm(x, None, None, num_groups=np.int8(2)), formula(x, 1, 0, 2))
+
+
+def test_any_axis_but_the_channels_may_be_symbolic():
+    def exported(shape):
+        f = jax.jit(lambda x: lt.group_norm(x, None, None, num_groups=2))
+        return jax.export.export(f)(jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), "f"))
+
+    x = normal((3, 5, 8))
+    assert_close(exported("n, t, 8").call(x), formula(x, 1, 0, 2))
+    with pytest.raises(ValueError, match=r"^group_norm: the channels.* must not be symbolic"):
+        exported("3, 5, 2 * c")
+
+
+def test_the_layer_keeps_its_groups_when_several_axes_are_not_reduced():
+    """Flax 0.12 gives channels the statistics of other groups there."""
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    x, layer = normal((2, 3, 5, 8)), lt.nnx.GroupNorm(8, 2, reduction_axes=(2, 3), rngs=nnx.Rngs(0))
+    assert_close(layer(x), formula(x.reshape(6, 5, 8), 1, 0, 2).reshape(x.shape))
+
+
 @pytest.mark.parametrize(
     "keywords",
     [
