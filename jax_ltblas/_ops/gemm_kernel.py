@@ -291,6 +291,7 @@ def _scaling_defines(a: Scaling, b: Scaling, tiling: Tiling) -> Defines:
     return {
         **product_types(a.dtype, b.dtype),
         **{name: extent or 0 for name, extent in extents.items()},
+        "TURNS": KNOBS.get("turns", 1),
         "STAGES_PER_SUM": 1 if is_short else KNOBS.get("sum", 1),
     }
 

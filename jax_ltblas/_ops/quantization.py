@@ -86,12 +86,15 @@ def weighted(
     """Gives the array that each layout quantises."""
     inputs = [x] * len(quantization.layouts)
     for index, axes in quantization.weighted_axes(x.ndim).items():
-        inputs[index] = x.astype(F32) * lax.broadcast_in_dim(next(weights), x.shape, axes)
+        inputs[index] = widened(x) * lax.broadcast_in_dim(next(weights), x.shape, axes)
     return inputs
 
 
 def widened(x: jax.Array) -> jax.Array:
-    return x if x.dtype == F64 else x.astype(F32)
+    if x.dtype in (F32, F64):
+        return x
+    # XLA would otherwise skip the rounding that made x, in some programs and not in others.
+    return lax.reduce_precision(x.astype(F32), 8, jnp.finfo(x.dtype).nmant)
 
 
 def bits_of(x: jax.Array) -> jax.Array:
@@ -126,6 +129,21 @@ def narrowed(scale: jax.Array, dtype: np.dtype) -> jax.Array:
     return lax.optimization_barrier(jnp.where(fits, scale, np.nan).astype(dtype))
 
 
+def _reciprocal(x: jax.Array) -> jax.Array:
+    """Rounds to nearest, as the kernels do. On a GPU, XLA's f32 division can be two units off."""
+    rough = 1 / x
+    if x.dtype == F64:
+        return rough
+    whole, inverse = (bits_of(each) & 0x7FFFFF | 0x800000 for each in (x, rough))
+    # The exact product is a power of two, whose low 32 bits are zeros.
+    twice_short = -2 * whole * inverse
+    steps = sum(
+        (twice_short > n * whole).astype(I32) - (twice_short < -n * whole).astype(I32)
+        for n in (1, 3)
+    )
+    return jnp.where(jnp.isfinite(x), lax.bitcast_convert_type(bits_of(rough) + steps, F32), rough)
+
+
 def _quantized(
     x: jax.Array, maxima: jax.Array, layout: Layout, quantization: Quantization
 ) -> list[jax.Array]:
@@ -137,7 +155,7 @@ def _quantized(
     if x.dtype == F64:
         scale = narrowed(scale, F32)
 
-    scaled = x * blocks.spread(1 / scale.astype(x.dtype), x.shape, layout.extents)
+    scaled = x * blocks.spread(_reciprocal(scale.astype(x.dtype)), x.shape, layout.extents)
     scaled = jnp.clip(scaled, -limit, limit)
     values = (jnp.round(scaled) if dtype == I8 else scaled).astype(dtype)
 
