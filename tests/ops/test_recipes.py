@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax import export
 
 import jax_ltblas as lt
 
@@ -16,7 +17,7 @@ from support.meshes import every_axis_type, make_mesh, put
 from support.numbers import normal, relative_error, wide
 from support.quantized import ALONG_ROW, COLUMN, E4M3, RECIPES, ROW, SQUARE, rounded, uneven
 from support.ragged import exact_rows, exact_step, row_ranges
-from support.ways import running
+from support.ways import cpu, running
 
 GROUPED = "fp8_row", "fp8_block"
 grouped_recipes = pytest.mark.parametrize("recipe", GROUPED)
@@ -186,6 +187,21 @@ def test_sharded_tokens(layer, axis_type):
     with jax.set_mesh(mesh):
         placed = (put(mesh, each, "xy,_") for each in (experts, dy, x, gates))
         assert_near(jax.jit(step, static_argnums=0)("fp8_block", *placed), expected)
+
+
+@pytest.mark.parametrize("layer", ["ragged", "moe"])
+def test_a_gradient_exports_with_symbolic_tokens(layer):
+    def loss(x, w):
+        if layer == "ragged":
+            return lt.quantized_ragged_dot("fp8_block")(x, w, np.int32([10, 140])).sum()
+        return lt.moe(x, (x[:, :1] > 0).astype("int32"), x[:, 1:2], w, w, recipe="fp8_row").sum()
+
+    step, x, w = jax.jit(jax.grad(loss, (0, 1))), normal((160, 16)), normal((2, 16, 16))
+    tokens = jax.ShapeDtypeStruct(export.symbolic_shape("tokens, 16"), x.dtype)
+    with cpu():
+        exported = export.export(step, platforms=["cpu", "cuda"])(tokens, w)
+        for actual, expected in zip(exported.call(x, w), step(x, w), strict=True):
+            assert relative_error(actual, wide(expected)) < 0.01
 
 
 def test_errors_and_pickles():

@@ -53,7 +53,7 @@ def _forward(products: Products, activation: Activation, arrays: Arrays, keeps: 
     y = products.by_weight(hidden, down[0], dtype, *_present(arrays.down_bias, arrays.sizes))
     if not keeps:
         return y, None
-    tiles = Tiles.of(len(y), products.groups, *_present(arrays.sizes))
+    tiles = Tiles.of(y.shape[0], products.groups, *_present(arrays.sizes))
     evenings = tiles.evening(x), tiles.evening(hidden)
     transposed = products.transposed(tiles, arrays.x, 1 / evenings[0])
     small = Arrays(bias=arrays.bias, down_bias=arrays.down_bias, sizes=arrays.sizes)

@@ -34,7 +34,7 @@ def _trainable(products: Products, types: Types, x: Any, w: Any, grouping: Any) 
 
 def _forward(products: Products, types: Types, x: Any, w: Any, grouping: Any) -> Any:
     rows, (forward, backward) = products.rows(x), products.weight(w)
-    tiles = Tiles.of(len(x), products.groups, *grouping)
+    tiles = Tiles.of(x.shape[0], products.groups, *grouping)
     sizes = tiles.evening(rows)
     saved = products.transposed(tiles, x, 1 / sizes), backward, tiles, sizes, grouping
     return products.by_weight(rows, forward, types[2], *grouping), saved

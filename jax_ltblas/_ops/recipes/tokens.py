@@ -66,12 +66,12 @@ class Tiles(NamedTuple):
     def gathered(self, x: jax.Array) -> jax.Array:
         """Gives `[tiles, 128, ...]`, with zeros in the places that have no row."""
         rows = self.starts[:, None] + jnp.arange(BLOCK, dtype=I32)[None]
-        rows = jnp.where(rows < self.ends[:, None], rows, len(x))
+        rows = jnp.where(rows < self.ends[:, None], rows, x.shape[0])
         return x.at[rows].get(mode="fill", fill_value=0)
 
     def evening(self, x: Blocked) -> jax.Array:
         """Gives `token_sizes` for each place. A token's scales tell how large it is."""
-        scale = x.scale.reshape(len(x.values), -1)
+        scale = x.scale.reshape(x.values.shape[0], -1)
         # A block of zeros has the scale one.
         largest = self.gathered(jnp.where(scale == 1, 0, scale).max(1, keepdims=True))
         sizes = token_sizes(largest, E4M3, (2,), 1, Options("xla"))
