@@ -192,7 +192,9 @@ def test_quantised_stacks(dtype, decisions):
     f = scanned(lambda x, w: lt.matmul(lt.quantize(x, dtype, (1, None)), w))
     for width, runner in ((2 * WIDE, "ffi"), (NARROW, "xla")):
         x, stack = operands(width)
-        (decision,) = decisions(f, x, jax.eval_shape(quantized, stack))
+        *fused, decision = decisions(f, x, jax.eval_shape(quantized, stack))
+        # So few rows do not suit our int8 kernel, which leaves the integer product to decide.
+        assert [each.implementation for each in fused] == ["xla"] * (dtype == "int8")
         assert (decision.implementation, IN_PLACE in decision.reason) == (runner, runner == "ffi")
 
 

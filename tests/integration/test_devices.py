@@ -11,6 +11,7 @@ from jax_ltblas._core import jax_internals
 from jax_ltblas._op.partitioning.partitioner import Partitioner
 from jax_ltblas._runtime import extension, target
 from jax_ltblas._runtime.gpu import Card
+from jax_ltblas._runtime.launch import Kernel
 
 from support.meshes import as_on_cuda, make_mesh, put
 from support.processes import run_script
@@ -124,18 +125,29 @@ def test_a_sharded_programs_cache_key_has_the_libraries_versions(monkeypatch):
     assert texts[0] == texts[1] != texts[2]
 
 
+@pytest.mark.every_case
+@pytest.mark.parametrize("has_kernel", [False, True])
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("shape", [(1, 1), (2, 4)])
-def test_beside_other_devices_the_default_takes_no_persistent_kernel(shape, deterministic):
+def test_beside_other_devices_the_default_takes_no_persistent_kernel(
+    shape, deterministic, has_kernel, monkeypatch
+):
+    def refuse(*_):
+        raise lt.UnsupportedError("NVRTC is unavailable")
+
     def loss(x):
         return lt.batch_norm(x, None, None, activation="relu")[0].astype("float32").sum()
 
+    if not has_kernel:
+        monkeypatch.setattr(Kernel, "check_target", refuse)
     mesh, spec = make_mesh(shape=shape), jax.P(("x", "y"))
     step = jax.shard_map(jax.grad(loss), mesh=mesh, in_specs=spec, out_specs=spec)
     with lowering_for(), lt.options(deterministic=deterministic):
         text = lowered_text(step, shaped(mesh.size * 3200, 384))
-    assert ("channels_last = true" in text) == (mesh.size == 1)
-    assert ("@ltblas_batch_norm" in text) == (mesh.size == 1 or deterministic)
+    takes_cudnn = deterministic and not has_kernel
+    assert ("@ltblas_launch" in text) == has_kernel
+    assert ("@ltblas_batch_norm" in text) == takes_cudnn
+    assert ("channels_last = true" in text) == (takes_cudnn and mesh.size == 1)
 
 
 @pytest.mark.gpu

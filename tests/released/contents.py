@@ -68,8 +68,8 @@ def four_bit_weights():
     }
 
 
-def sparse_weights():
-    """In cuSPARSELt's format on a GPU, except in f32."""
+def sparse_weights(fp8_implementation=None):
+    """In cuSPARSELt's format on a GPU, except in f32, and in FP8 unless "ffi" is asked for."""
     w = lt.prune(pattern(30, 16))
 
     def scaled(dtype, block):
@@ -83,11 +83,16 @@ def sparse_weights():
         "e4m3 tensor": scaled(E4M3, (None, None)),
         "e5m2 columns": scaled(E5M2, (None, 1)),
     }
-    return {f"sparse {name}": lt.sparsify(each) for name, each in dense.items()}
+    return {
+        f"sparse {name}": lt.sparsify(
+            each, implementation=fp8_implementation if each.dtype in (E4M3, E5M2) else None
+        )
+        for name, each in dense.items()
+    }
 
 
-def weights():
-    return quantized_weights() | four_bit_weights() | sparse_weights()
+def weights(fp8_implementation=None):
+    return quantized_weights() | four_bit_weights() | sparse_weights(fp8_implementation)
 
 
 def meaning(weight):
@@ -119,8 +124,9 @@ def dense_model(seed):
     )
 
 
-def converted(model, name):
-    lt.nnx.convert(model, **CONVERSIONS[name])
+def converted(model, name, fp8_implementation=None):
+    with lt.options(implementation=fp8_implementation if name == "sparse e4m3" else None):
+        lt.nnx.convert(model, **CONVERSIONS[name])
     return model
 
 
@@ -166,9 +172,9 @@ def programs():
     }
 
 
-def sparse_programs():
+def sparse_programs(fp8_implementation=None):
     x, w = pattern(8, 30, dtype="bfloat16"), lt.prune(pattern(30, 16, dtype="bfloat16"))
-    weights = sparse_weights()
+    weights = sparse_weights(fp8_implementation)
     x8 = lt.Quantized(x.astype(E4M3), 0.5)
     return {
         "sparse": (lambda x, w: lt.linear(x, lt.sparsify(w), x[0, :16], activation="relu"), x, w),

@@ -1,5 +1,6 @@
 """Every file that a release wrote must open whole. `write.py` made them."""
 
+import functools
 import json
 import pathlib
 import pickle
@@ -33,6 +34,11 @@ def device_that_wrote(path):
     return jax.default_device(local_gpu() or pytest.skip("JAX has no NVIDIA GPU"))
 
 
+def fp8_implementation(path):
+    """Release 0.1.0 put 2:4 FP8 weights in cuSPARSELt's format, which must now be asked for."""
+    return "ffi" if path.parent == HERE / "0.1.0" / "gpu" else None
+
+
 def assert_near(actual, expected, tolerance):
     assert np.linalg.norm(wide(actual) - expected) <= tolerance * np.linalg.norm(expected)
 
@@ -49,6 +55,12 @@ def assert_weights(weights, folder):
 def assert_models(models, folder):
     expected = np.load(folder / "models.npz")
     assert models.keys() == set(expected)
+    if folder.parent.name == "0.1.0":
+        # It rounded a recipe's f32 kernel to bf16 before FP8, as Flax does for any other function.
+        assert_near(models["recipe"](contents.pattern(4, 16)), expected["recipe"], 0.12)
+        for layer in models["recipe"].layers:
+            if hasattr(layer, "dot_general"):
+                layer.dot_general = functools.partial(layer.dot_general)
     for name, model in models.items():
         assert_near(model(contents.pattern(4, 16)), expected[name], 0.03)
 
@@ -63,7 +75,8 @@ def test_pickled_weights(path):
 def test_checkpointed_weights(path, checkpointer):
     with device_that_wrote(path):
         names = np.load(path.with_suffix(".npz"))
-        target = abstract({name: w for name, w in contents.weights().items() if name in names})
+        weights = contents.weights(fp8_implementation(path))
+        target = abstract({name: w for name, w in weights.items() if name in names})
         assert_weights(checkpointer.restore(path, target), path.parent)
 
 
@@ -78,7 +91,10 @@ def test_pickled_models(path):
 def test_checkpointed_models(path, checkpointer):
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     with device_that_wrote(path):
-        models = {k: contents.converted(contents.dense_model(1), k) for k in contents.CONVERSIONS}
+        models = {
+            name: contents.converted(contents.dense_model(1), name, fp8_implementation(path))
+            for name in contents.CONVERSIONS
+        }
         target = abstract({name: nnx.state(model) for name, model in models.items()})
         for name, state in checkpointer.restore(path, target).items():
             nnx.update(models[name], state)
@@ -147,9 +163,10 @@ def test_a_table_keeps_every_entry(path, tmp_path):
 @stored("gpu/table.json")
 def test_a_table_still_decides_its_problems(path):
     is_for_this_card = local_gpu().device_kind in path.read_text()
-    programs = contents.programs() | contents.sparse_programs()
+    programs = contents.programs() | contents.sparse_programs(fp8_implementation(path))
     for f, *arguments in map(programs.get, contents.TUNED):
-        with lt.options(table=path):
+        # Otherwise a routine that is newer than an entry may take its problem.
+        with lt.options(table=path, on_miss="error"):
             reasons = [entry.reason for entry in lt.explain(f, *arguments)]
         assert reasons
         assert all(("tuned (" in each) == is_for_this_card for each in reasons), reasons

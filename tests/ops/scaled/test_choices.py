@@ -80,7 +80,6 @@ def training(recipe, m=1024, n=2048, k=4096):
 @pytest.mark.parametrize(
     ("a", "b", "why"),
     [
-        ((E5M2, TENSOR), (E5M2, TENSOR), "no product of float8_e5m2 and float8_e5m2"),
         ((INT8, TENSOR), (E4M3, TENSOR), "no product of int8 and float8_e4m3fn"),
         ((INT8, ALONG_ROW), (INT8, SQUARE), "int8 with scales that vary along K"),
         ((E4M3, (1, 32)), (E4M3, SQUARE), "only every 128 terms"),
@@ -92,6 +91,14 @@ def test_what_the_library_lacks_is_explained_or_refused(a, b, why):
     assert (entry.implementation, why in entry.reason) == ("xla", True)
     with pytest.raises(lt.UnsupportedError, match=why):
         lower_for_cuda(lt.matmul, *operands)
+
+
+def test_only_our_kernel_multiplies_two_e5m2_operands():
+    operands = [abstract((256, 256), E5M2)] * 2
+    assert explained(lt.matmul, *operands)[0].implementation == "xla"
+    (forced,) = explained(lt.matmul, *operands, implementation="ffi")
+    assert "our kernel" in forced.reason
+    assert "no product of float8_e5m2 and float8_e5m2" in forced.reason
 
 
 @pytest.mark.parametrize(
@@ -114,10 +121,21 @@ def test_other_cards_and_versions_go_to_xla(monkeypatch, capability, version, bl
 
 
 @pytest.mark.parametrize(
-    ("batch", "size", "runner"), [((), 4096, "ffi"), ((8,), 4096, "ffi"), ((64,), 256, "xla")]
+    ("batch", "size", "block", "runner"),
+    [
+        ((), 4096, ROW, "ffi"),
+        ((8,), 4096, ROW, "ffi"),
+        ((8,), 256, ROW, "xla"),
+        ((), 1024, ALONG_ROW, "ffi"),
+        ((8,), 256, ALONG_ROW, "xla"),
+        # Where its tiles fill the card, our kernel takes block scales, and a batch in one launch.
+        ((), 4096, ALONG_ROW, "kernel"),
+        ((64,), 256, ROW, "kernel"),
+        ((64,), 256, ALONG_ROW, "kernel"),
+    ],
 )
-def test_the_default_leaves_many_small_matrices_to_xla(batch, size, runner):
-    a = abstract((*batch, size, size), E4M3, ALONG_ROW)
+def test_the_default_gives_the_library_no_batch_of_small_matrices(batch, size, block, runner):
+    a = abstract((*batch, size, size), E4M3, block)
     assert explained(lambda a: lt.matmul(a, a.mT), a)[0].implementation == runner
 
 

@@ -21,7 +21,7 @@ from jax_ltblas.tuning import Table
 from jax_ltblas.tuning._results import judge
 
 from support.numbers import assert_close, small_integers, wide
-from support.quantized import E4M3, INT8
+from support.quantized import E4M3, E5M2, INT8
 from support.replay import replaying
 from support.sparse import every_weight_type, meaning, tokens, weight
 from support.tuning import on_samples, only_problem, restored, samples_of
@@ -44,7 +44,7 @@ def operands(key):
     dtype, block = LAYERS[key]
     return (
         tokens((40, 100), dtype, block),
-        lt.sparsify(weight((100, 72), dtype)),
+        lt.sparsify(weight((100, 72), dtype), implementation="ffi"),
         small_integers((72,)),
     )
 
@@ -202,7 +202,9 @@ def test_another_version_serves_only_if_its_results_are_right(monkeypatch, dtype
     monkeypatch.setattr(cusparselt, "PROVEN_CUSPARSELT", "0.0")
     w, before = weight((64, 32), dtype), library_calls()
     cusparselt._first_fault.cache_clear()
-    assert "cuSPARSELt" in repr(lt.sparsify(w))
+    # By default, FP8 is portable.
+    implementation = "ffi" if dtype in (E4M3, E5M2) else "auto"
+    assert "cuSPARSELt" in repr(lt.sparsify(w, implementation=implementation))
     assert library_calls() >= before + 6
 
     right = cusparselt.call_sparse

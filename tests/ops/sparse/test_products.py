@@ -142,7 +142,8 @@ def test_what_the_library_lacks_takes_the_dense_path(way, name):
     make, dtype, keywords = DENSE_PATHS[name]
     x, w = make(), weight((40, 8), dtype)
     with running(way), lt.options(implementation="xla" if way == "xla" else "auto"):
-        result, expected = (lt.matmul(x, each, **keywords) for each in (lt.sparsify(w), w))
+        sparse = lt.sparsify(w, implementation="ffi" if way == "replay" else None)
+        result, expected = (lt.matmul(x, each, **keywords) for each in (sparse, w))
         assert result.dtype == expected.dtype
         np.testing.assert_array_equal(wide(result), wide(expected))
 
