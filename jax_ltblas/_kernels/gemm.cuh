@@ -25,10 +25,6 @@
 
 constexpr int kClusterBlocks = CLUSTER_M * CLUSTER_N, kBoxesOfB = TILE_N / kBox;
 static_assert(kClusterBlocks <= 2 && kBoxesOfB % B_PARTS == 0);
-#ifndef TURNS
-#define TURNS 0
-#endif
-constexpr bool kTakesTurns = IS_8_BITS && !IS_INTEGER && TURNS;
 // A block is never so many tiles ahead of the other in its cluster.
 constexpr int kMailboxes = 16;
 static_assert(kMailboxes >= STAGES + 2);
@@ -191,9 +187,8 @@ __device__ inline void ClearBeyond(Shared& shared, int stage, int multiplier, in
 }
 
 // Sums a tile whose first stage has arrived. A stage is released once the next one is under way.
-__device__ __forceinline__ void Sum(Shared& shared, Ring<STAGES>& ring, Turns turns, int depth,
+__device__ __forceinline__ void Sum(Shared& shared, Ring<STAGES>& ring, int multiplier, int depth,
                                     Sums& sums, Epilogue& epilogue) {
-  const int multiplier = turns.multiplier;
   int previous = -1, left = depth;
   const int least_for_whole_stage = kEndsInsideArrays<Schedule> ? kBox : 1;
   for (; left >= least_for_whole_stage; left -= kBox, ring.Advance()) {
@@ -243,13 +238,10 @@ __device__ inline void Skip(Shared& shared, Ring<STAGES>& ring, int depth) {
 __device__ __forceinline__ void Multiply(Shared& shared, Epilogue epilogue, int warp) {
   const int multiplier = warp / 4;
   Ring<STAGES> ring;
-  Turns{multiplier, kTakesTurns}.Open();
   while (true) {
     shared.full[ring.stage].Wait(ring.parity);
     Assignment assignment = shared.assignments[ring.stage];
     Patch& patch = assignment.patch;
-    const bool has_two_slabs = patch.row + kSlabDistance < patch.row_end;
-    const Turns turns{multiplier, kTakesTurns && __shfl_sync(kEveryLane, has_two_slabs, 0)};
     patch.row += multiplier * kSlabDistance;
     // A shuffle shows the compiler that the whole warp takes one branch.
     const int depth = __shfl_sync(kEveryLane, assignment.depth, 0);
@@ -259,7 +251,7 @@ __device__ __forceinline__ void Multiply(Shared& shared, Epilogue epilogue, int 
     if (has_sums) {
       Sums sums;
       epilogue.Begin(sums, patch, depth);
-      Sum(shared, ring, turns, depth, sums, epilogue);
+      Sum(shared, ring, multiplier, depth, sums, epilogue);
       epilogue.Finish(sums, patch);
     } else {
       Skip(shared, ring, depth);
@@ -267,7 +259,6 @@ __device__ __forceinline__ void Multiply(Shared& shared, Epilogue epilogue, int 
     }
     epilogue.AfterTile(patch);
   }
-  Turns{multiplier, kTakesTurns}.Close();
   epilogue.Close();
 }
 

@@ -15,30 +15,6 @@ struct Patch {
   int matrix, row, row_end, column;
 };
 
-// Has the two multiplying warpgroups start their products in turn. Left alone, they would finish
-// together, and the tensor cores would idle while both add up.
-struct Turns {
-  __device__ __forceinline__ void Take() const {
-    if (is_shared)
-      asm volatile("bar.sync %0, %1;" ::"r"(1 + multiplier), "n"(2 * kWarpgroup) : "memory");
-  }
-  __device__ __forceinline__ void Pass() const {
-    if (is_shared)
-      asm volatile("bar.arrive %0, %1;" ::"r"(2 - multiplier), "n"(2 * kWarpgroup) : "memory");
-  }
-  // Both call these, first and last.
-  __device__ __forceinline__ void Open() const {
-    if (multiplier == 1) Pass();
-  }
-  __device__ __forceinline__ void Close() const {
-    if (multiplier == 0) Take();
-  }
-
-  int multiplier;
-  // This is false for a tile in which only one of them has rows.
-  bool is_shared;
-};
-
 // Stores 16×16 results of 16 bits. A lane gives the address of row lane % 16, column lane / 16 * 8.
 __device__ __forceinline__ void StoreSquare(void* own, const unsigned* words) {
   asm volatile(

@@ -32,9 +32,8 @@ __device__ __forceinline__ void ScaleLines(Sums& sums, const StagedScales& scale
   }
 }
 
-__device__ __forceinline__ void Sum(Shared& shared, Ring<STAGES>& ring, Turns turns, int depth,
+__device__ __forceinline__ void Sum(Shared& shared, Ring<STAGES>& ring, int multiplier, int depth,
                                     Sums& sums, Epilogue& epilogue) {
-  const int multiplier = turns.multiplier;
 #pragma unroll
   for (int i = 0; i < kSumsPerThread && !IS_INTEGER; ++i) sums[i] = 0;
   for (int left = depth;;) {
@@ -56,9 +55,7 @@ __device__ __forceinline__ void Sum(Shared& shared, Ring<STAGES>& ring, Turns tu
     shared.full[ring.stage].Wait(ring.parity);
 #pragma unroll
     for (int first = 0; first < TILE_N; first += PRODUCT_N) {
-      if (STAGES_PER_SUM == 1) turns.Take();
       StartStage(products, shared, ring.stage, multiplier, first / kBox, previous >= 0);
-      if (STAGES_PER_SUM == 1) turns.Pass();
       CommitAndAwaitPrevious();
       if (previous >= 0) Release(shared, previous);
       const float2 rows = A_TERMS ? scales.OfRows() : float2{1, 1};

@@ -107,8 +107,6 @@ __device__ __forceinline__ void Sum(Shared& shared, Ring<STAGES>& ring, int warp
     }
 #pragma unroll
     for (Fragments& each : fragments) each.Pin();
-    const Turns turns{warp / 4, TURNS};
-    turns.Take();
     BeginProducts();
 #pragma unroll
     for (int i = 0; i < 2 * kStagesPerSum; ++i) {
@@ -117,7 +115,6 @@ __device__ __forceinline__ void Sum(Shared& shared, Ring<STAGES>& ring, int warp
       StartSparseProduct(products, own.values[i % 2], own.places[i % 2], tokens, i % 2 * 2, i > 0);
     }
     CommitProducts();
-    turns.Pass();
     AwaitProducts(products);
     const int lane = threadIdx.x % 32;
 #pragma unroll
@@ -176,7 +173,6 @@ extern "C" __global__ void __launch_bounds__((1 + kMultipliers) * kWarpgroup, 1)
     }
   } else {
     RaiseRegistersTo<232>();
-    Turns{warp / 4, TURNS}.Open();
     work.ForEachTile([&](const Tile& tile) {
       Sums sums;
       Sum(shared, ring, warp, split_depth, sums);
@@ -218,7 +214,6 @@ extern "C" __global__ void __launch_bounds__((1 + kMultipliers) * kWarpgroup, 1)
         }
       }
     });
-    Turns{warp / 4, TURNS}.Close();
   }
   // A block must outlast the other's arrivals at its barriers.
   __syncwarp();

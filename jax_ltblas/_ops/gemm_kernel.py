@@ -42,7 +42,6 @@ SCALED_DEPTH = 128
 # Sums of this many int8 products fit in int32.
 MAX_INT8_DEPTH = (2**31 - 1) // 128**2
 _PTX_TYPES = {E4M3: "e4m3", E5M2: "e5m2", I8: "s8"}
-KNOBS = {}
 
 
 class Scaling(NamedTuple):
@@ -202,8 +201,8 @@ def configs_for(gemm: Gemm, widths: Sequence[int] = (256, 192, 128, 64)) -> list
     rows = gemm.m // gemm.all_groups if gemm.schedule == "RaggedRows" else gemm.m
     # A pair loads half of B each, but wastes more on a group's last rows.
     has_pairs = rows >= (8 * TILE_M if gemm.schedule == "RaggedRows" else 2 * TILE_M)
-    if gemm.scalings and gemm.operand_dtype in FP8 and len(widths) > 1 and not KNOBS.get("wide"):
-        # The widest tile takes two narrow products, which are slower.
+    if gemm.scalings and gemm.operand_dtype in FP8 and len(widths) > 1 and not _has_boxes(gemm):
+        # The widest tile takes two narrow products, which only scales for whole boxes repay.
         widths = [each for each in widths if each < 256]
     tilings = (Tiling(each, 2 if has_pairs else 1, 1, is_ragged) for each in widths)
     best = max(tilings, key=gemm.efficiency)
@@ -218,6 +217,11 @@ def configs_for(gemm: Gemm, widths: Sequence[int] = (256, 192, 128, 64)) -> list
     return [_with_room_for_scales(gemm, each).config for each in found]
 
 
+def _has_boxes(gemm: Gemm) -> bool:
+    """Says whether B's scales vary along K, and each serves whole boxes of columns."""
+    return any(b.terms and (b.lines or 0) % _BOX == 0 for b in (gemm.scalings or ())[1:])
+
+
 def _scale_slots(gemm: Gemm, stages: int) -> int:
     varies = any(each.terms for each in gemm.scalings or ())
     return stages if varies or block_count(gemm.k, SCALED_DEPTH) < stages else 1
@@ -226,8 +230,7 @@ def _scale_slots(gemm: Gemm, stages: int) -> int:
 def _with_room_for_scales(gemm: Gemm, tiling: Tiling) -> Tiling:
     if not gemm.scalings:
         return tiling
-    b, stages = gemm.scalings[1], tiling.stage_count
-    columns = 4 if b.terms and (b.lines or 0) % _BOX == 0 else tiling.tile_n
+    stages, columns = tiling.stage_count, 4 if _has_boxes(gemm) else tiling.tile_n
     scale_bytes = _scale_slots(gemm, stages) * (TILE_M + columns) * F32.itemsize
     fits = _LEAST_FIXED_BYTES + stages * tiling.stage_bytes + scale_bytes <= MOST_SHARED_BYTES
     return tiling._replace(stages=stages if fits else stages - 1)
@@ -291,8 +294,7 @@ def _scaling_defines(a: Scaling, b: Scaling, tiling: Tiling) -> Defines:
     return {
         **product_types(a.dtype, b.dtype),
         **{name: extent or 0 for name, extent in extents.items()},
-        "TURNS": KNOBS.get("turns", 1),
-        "STAGES_PER_SUM": 1 if is_short else KNOBS.get("sum", 1),
+        "STAGES_PER_SUM": 1 if is_short else 2,
     }
 
 

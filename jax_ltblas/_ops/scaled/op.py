@@ -111,10 +111,6 @@ def fills_card(problem: ScaledProblem) -> bool:
     return kernel.gemm_of(problem).efficiency(best) >= _LEAST_EFFICIENCY
 
 
-def _suits_kernel(problem: ScaledProblem) -> bool:
-    return not problem.has_one_scale_along_k and fills_card(problem)
-
-
 def config_of(arrangement: Arrangement, fields: AlgorithmFields | None) -> Config:
     algorithm = {"algorithm": fields.without_defaults()} if fields else {}
     return {**arrangement.config, **algorithm}
@@ -306,9 +302,6 @@ class ScaledMatmul(Op):
                 portable_params=partial,
             ),
         )
-
-    def ranked_routines(self, problem: ScaledProblem) -> Sequence[str]:
-        return self.routines[::-1] if _suits_kernel(problem) else self.routines
 
     def configs(self, problem: ScaledProblem, routine: str, target: Target) -> list[Config]:
         """Lists cuBLASLt's configs without their algorithms, which `search` adds."""

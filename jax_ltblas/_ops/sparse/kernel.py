@@ -143,7 +143,6 @@ class PortableMatmul(Fused):
                 "CLUSTER_M": cluster,
                 "CLUSTER_ROWS": _COLUMNS * cluster,
                 "CLUSTER_COLUMNS": width,
-                "TURNS": config.get("turns", 1),
                 "IS_SCALED": is_whole,
                 "HAS_BIAS": is_whole and layer.has_bias,
                 "ACTIVATION": "Relu" if is_whole and layer.has_relu else "Identity",
