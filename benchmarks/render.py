@@ -57,6 +57,7 @@ TABLES = {
         ("XLA", "Default", "Loss, XLA / default", "Peak MiB, XLA / default"),
         divisor=milliseconds,
     ),
+    "invariant": Table("invariant", ("XLA", "Default")),
     "scanned": Table("scan of", ("XLA", "Default"), divisor=a_layer),
     "models": Table("ResNet|Llama", (*TIMES, "Peak MiB, XLA / default"), divisor=milliseconds),
     "batch_norm": Table("(batch|group) norm", (*USUAL, "Floor", "Clock"), "cuDNN"),

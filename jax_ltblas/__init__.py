@@ -16,6 +16,7 @@ from jax_ltblas._ops.batch_norm.group_norm import group_norm
 from jax_ltblas._ops.batch_norm.reference import Moments
 from jax_ltblas._ops.cross_entropy.api import linear_cross_entropy
 from jax_ltblas._ops.geam import geam, matrix_transpose
+from jax_ltblas._ops.invariant.forms import register_forms
 from jax_ltblas._ops.linalg.cholesky import cholesky
 from jax_ltblas._ops.linalg.determinant import det, slogdet
 from jax_ltblas._ops.linalg.inverse import inv
@@ -31,6 +32,8 @@ from jax_ltblas._ops.recipes.dense import quantized_dot_general
 from jax_ltblas._ops.recipes.ragged import quantized_ragged_dot
 from jax_ltblas._ops.sparse.container import Sparse, prune, sparsify
 from jax_ltblas.tuning._tune import tune
+
+register_forms()
 
 __all__ = [
     "Moments",

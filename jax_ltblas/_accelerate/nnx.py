@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jax_ltblas._accelerate.containers import found_in, replaced_in
+from jax_ltblas._core.containers import found_in, replaced_in
 
 _TAG = "jax_ltblas.accelerate"
 

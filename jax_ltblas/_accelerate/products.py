@@ -1,6 +1,7 @@
 """Replaces each `dot_general`, with the epilogue that follows it, and each ragged product."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -65,11 +66,20 @@ def with_products_routed(
                 if routed := _route(chain, options, remarks.get(dot.outvars[0], "")):
                     replacements |= dict.fromkeys((dot, *chain.steps), ())
                     replacements[chain.last] = routed
-        elif dot.primitive.name == "ragged_dot_general" and not belongs_to_xla(dot):
+        elif _is_ragged(dot):
             replacements[dot] = _route_ragged(dot, options)
     if not replacements:
         return list(equations)
     return [each for equation in live for each in replacements.get(equation, [equation])]
+
+
+def with_ragged_routed(equations: Sequence[JaxprEqn], options: Options) -> list[JaxprEqn]:
+    routed = (_route_ragged(each, options) if _is_ragged(each) else [each] for each in equations)
+    return list(itertools.chain.from_iterable(routed))
+
+
+def _is_ragged(equation: JaxprEqn) -> bool:
+    return equation.primitive.name == "ragged_dot_general" and not belongs_to_xla(equation)
 
 
 def _route_ragged(dot: JaxprEqn, options: Options) -> list[JaxprEqn]:

@@ -11,7 +11,8 @@ import numpy as np
 
 from jax_ltblas._autotune.candidates import Problem
 from jax_ltblas._autotune.surroundings import Surroundings
-from jax_ltblas._core import jax_internals
+from jax_ltblas._core import invariance, jax_internals
+from jax_ltblas._core.options import resolve_options
 from jax_ltblas._core.reports import NO_OPERATIONS, Report
 from jax_ltblas._runtime.target import Target
 
@@ -97,9 +98,14 @@ def record(
     token = _current.set(recording)
     try:
         with _mode("uses" if recording.collects_call_sites else "decisions"):
-            lowered = jax.jit(of_arrays).lower(*filter(_is_array, leaves))
+            traced = jax.jit(of_arrays).trace(*filter(_is_array, leaves))
+            lowered = traced.lower()
     finally:
         _current.reset(token)
+    program = traced.jaxpr.jaxpr
+    if resolve_options(None).batch_invariant or invariance.is_asked_for(program):
+        doubts = invariance.doubts(program)
+        recording.explanations += [Explanation(steps, "xla", cause) for steps, cause in doubts]
     if recording.unpartitioned:
         if not jax_internals.knows_its_devices(lowered):
             raise ValueError(

@@ -8,6 +8,7 @@ from jax_ltblas._bench.blas import blas_rows
 from jax_ltblas._bench.eight_bits import eight_bit_rows
 from jax_ltblas._bench.fused import fused_rows
 from jax_ltblas._bench.gpt2 import gpt2_rows
+from jax_ltblas._bench.invariant import invariant_rows
 from jax_ltblas._bench.linear_algebra import linear_algebra_rows
 from jax_ltblas._bench.products import product_rows
 from jax_ltblas._bench.quantized import activation_rows, quantized_rows, sparse_rows
@@ -49,6 +50,7 @@ def standard_rows() -> list[Row]:
         *quantized_rows(),
         *eight_bit_rows(),
         *weight_rows(),
+        *invariant_rows(),
         *activation_rows(),
         *sparse_rows(),
         *batch_norm_rows(),

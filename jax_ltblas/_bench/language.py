@@ -23,13 +23,13 @@ def rms_norm(x: jax.Array) -> jax.Array:
     return (wide * lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + 1e-5)).astype(x.dtype)
 
 
-def rotated(x: jax.Array) -> jax.Array:
+def rotated(x: jax.Array, start: Any = 0) -> jax.Array:
     _, length, _, size = x.shape
-    angles = jnp.arange(length)[:, None, None] * _ROPE_BASE ** (-jnp.arange(0, size, 2) / size)
+    positions = start + jnp.arange(length)[:, None, None]
+    angles = positions * _ROPE_BASE ** (-jnp.arange(0, size, 2) / size)
     (first, second), cos, sin = jnp.split(x.astype(F32), 2, -1), jnp.cos(angles), jnp.sin(angles)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(
-        BF16
-    )
+    halves = [first * cos - second * sin, second * cos + first * sin]
+    return jnp.concatenate(halves, -1).astype(x.dtype)
 
 
 def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:

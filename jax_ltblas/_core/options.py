@@ -22,6 +22,7 @@ class Options(NamedTuple):
     deterministic: bool = False
     # The path is absolute.
     table: str | None = None
+    batch_invariant: bool = False
 
     @property
     def forces_handler(self) -> bool:
@@ -49,6 +50,7 @@ _ALLOWED: dict[str, Sequence[Any]] = {
     "implementation": ("auto", "ffi", "kernel", "xla"),
     "on_miss": ("search", "heuristic", "error"),
     "deterministic": (False, True),
+    "batch_invariant": (False, True),
 }
 _VARIABLES = {name: f"JAX_LTBLAS_{name.upper()}" for name in Options._fields}
 _FLAG_WORDS = {
@@ -86,6 +88,7 @@ def options(
     on_miss: OnMiss | None = None,
     table: PathLike | None = None,
     deterministic: bool | None = None,
+    batch_invariant: bool | None = None,
 ) -> Iterator[None]:
     """Sets options for this thread. Contexts nest, and `None` leaves an option as it is.
 
@@ -98,12 +101,15 @@ def options(
             `TuningMissError`.
         table: a tuning table to read in place of the cache. It must exist, and is never written.
         deterministic: choose nothing by timing, so that every process gives the same bits.
+        batch_invariant: give a row's result the same bits whatever rows come with it, or raise
+            `UnsupportedError`. It implies `deterministic`.
     """
     given = {
         "implementation": implementation,
         "on_miss": on_miss,
         "table": table,
         "deterministic": deterministic,
+        "batch_invariant": batch_invariant,
     }
     merged = dict(_overrides.value)
     for name, value in given.items():
@@ -134,6 +140,9 @@ def _resolve(
         values["implementation"] = implementation
     for (name, variable), text in zip(_VARIABLES.items(), texts, strict=True):
         if name not in values and (word := (text or "").strip().lower()):
-            value = {"deterministic": _FLAG_WORDS.get(word, word), "table": text}.get(name, word)
+            is_flag = True in _ALLOWED.get(name, ())
+            value = text if name == "table" else _FLAG_WORDS.get(word, word) if is_flag else word
             values[name] = _checked(name, value, variable)
+    if values.get("batch_invariant"):
+        values["deterministic"] = True
     return Options(**values)

@@ -11,6 +11,7 @@ from jax_ltblas._autotune.lookup import Choice, choose_for_any_size
 from jax_ltblas._core import jax_internals
 from jax_ltblas._core.dtypes import allowing
 from jax_ltblas._core.errors import UnsupportedError
+from jax_ltblas._core.invariance import FORMS
 from jax_ltblas._core.jax_internals import ir, mlir
 from jax_ltblas._core.options import Options
 from jax_ltblas._op.flow import Step, step_being_lowered, steps_sharing_lowering
@@ -47,6 +48,9 @@ def lower_reference(
 def lower(
     op: "Op", ctx: RuleContext, *values: ir.Value, options: Options, **params: Any
 ) -> Sequence[ir.Value]:
+    if options.batch_invariant and (form := FORMS.get(op.primitive)):
+        with allowing(*ctx.avals_in, *ctx.avals_out):
+            return mlir.lower_fun(form(ctx, options, **params))(ctx, *values)
     stored = [look_through_transposes(value) for value in values]
     step = step_being_lowered(ctx.primitive)
     call_sites = steps_sharing_lowering(step, jax_internals.module_cache(ctx)) if step else []

@@ -365,13 +365,16 @@ class Op:
 def takes_reference(options: Options, *avals: Any) -> bool:
     """Says whether a public function must bind no primitive, given its arrays' types."""
     forced = f'implementation="{options.implementation}"'
+    if options.batch_invariant:
+        forced = "batch_invariant=True"
+    is_forced = options.forces_handler or options.batch_invariant
     if reason := jax_internals.why_no_primitives():
-        if options.forces_handler:
+        if is_forced:
             raise UnsupportedError(f"{forced} cannot run anything: {reason}")
         return True
     if any(map(jax_internals.has_reduction_annotation, avals)):
         # JAX expands these types before lowering, and can do so only for its own primitives.
-        if options.forces_handler:
+        if is_forced:
             raise UnsupportedError(f"{forced} cannot run on reduced or unreduced arrays")
         return True
-    return options.implementation == "xla" and not is_recording()
+    return options.implementation == "xla" and not is_recording() and not is_forced

@@ -23,6 +23,7 @@ from jax_ltblas._core.operands import (
 from jax_ltblas._core.options import Implementation, Options, resolve_options
 from jax_ltblas._op.derivatives import Jvp
 from jax_ltblas._op.op import Op
+from jax_ltblas._ops.invariant.steadying import steadily
 from jax_ltblas._ops.matmul.product import Activation
 from jax_ltblas._ops.mlp.api import check_trainable, checked, fitted, fused_mlp, layer_of
 from jax_ltblas._ops.mlp.layer import WEIGHTS, Arrays, Layer
@@ -80,11 +81,11 @@ def _moe(
             gates.shape[-1],
         ):
             raise ValueError("experts and gates must both be [..., k], with x's leading axes")
-    compute = functools.partial(_on_one_device, layer, recipe, options)
+    compute = functools.partial(steadily, options, _on_one_device, layer, recipe, options)
     choices = as_int32(experts), gates.astype(scale_dtype(arrays.x.dtype))
     if (sharding := sharding_like_x((arrays, choices))) is not None:
         compute = functools.partial(_on_each_device, compute, sharding)
-    return compute(arrays, *choices).astype(arrays.x.dtype)
+    return steadily(options, jnp.astype, compute(arrays, *choices), arrays.x.dtype)
 
 
 def _on_one_device(

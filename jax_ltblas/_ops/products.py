@@ -13,6 +13,7 @@ from jax_ltblas._core.errors import naming_operands
 from jax_ltblas._core.operands import as_operand, dispatch
 from jax_ltblas._core.options import Implementation, Options, resolve_options
 from jax_ltblas._op.op import takes_reference
+from jax_ltblas._ops.invariant.steadying import with_epilogue_apart
 from jax_ltblas._ops.matmul.arguments import (
     Contraction,
     OutSharding,
@@ -27,7 +28,7 @@ from jax_ltblas._ops.matmul.arguments import (
     label_matvec,
     with_epilogue,
 )
-from jax_ltblas._ops.matmul.op import MATMUL
+from jax_ltblas._ops.matmul.op import MATMUL, dense_product
 from jax_ltblas._ops.matmul.product import (
     Activation,
     DimensionNumbers,
@@ -251,6 +252,10 @@ def _multiply(
     operands = (contraction.lhs, contraction.rhs, *terms)
     if takes_reference(options, contraction.result, *map(jax.typeof, operands)):
         (result,) = reference_product(*operands, product=product)
+    elif options.batch_invariant and product.epilogue_steps:
+        (result,) = with_epilogue_apart(
+            lambda bare: dense_product(bare, options, *operands[:2]), product, options, *terms
+        )
     else:
         (result,) = MATMUL.bind(*operands, product=product, options=options)
     weak = contraction.result.weak_type and all(jax.typeof(term).weak_type for term in terms)

@@ -1,5 +1,6 @@
 """Products with a `Quantized` operand, sent to the operation that suits them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,8 +12,10 @@ from jax_ltblas._arrays.codes import Coded
 from jax_ltblas._arrays.quantized import Quantized
 from jax_ltblas._core.dtypes import BF16, F16, F32
 from jax_ltblas._core.errors import naming_operands
+from jax_ltblas._core.invariance import broken_promise
 from jax_ltblas._core.operands import as_operand, dispatch, with_auto_axes
 from jax_ltblas._core.options import Options
+from jax_ltblas._ops.invariant.steadying import steadily, with_epilogue_apart
 from jax_ltblas._ops.matmul.arguments import (
     Request,
     check_linear_weight,
@@ -79,9 +82,27 @@ def _product(
 
     def compute(lhs: Any, rhs: Any, *bias: jax.Array) -> jax.Array:
         lhs, rhs = map(_squeezed, (lhs, rhs), outline.broadcast_axes)
-        return _multiply(product.replace(out_sharding=None), options, lhs, rhs, *bias)
+        own = product.replace(out_sharding=None)
+        if not options.batch_invariant:
+            return _multiply(own, options, lhs, rhs, *bias)
+        return with_epilogue_apart(
+            lambda bare: steadily(options, _multiply, bare, options, lhs, rhs), own, options, *bias
+        )[0]
 
+    check_row_scales(operation, options, lhs, numbers[0][0] if numbers else (lhs.ndim - 1,))
     return with_auto_axes(compute, product.out_sharding, lhs, rhs, *terms)
+
+
+def check_row_scales(operation: str, options: Options, x: Any, terms: Sequence[int]) -> None:
+    """Under batch_invariant=True, raises if rows share a scale. x is summed along `terms`."""
+    if options.batch_invariant and isinstance(x, Quantized):
+        extents = enumerate(x.block, x.ndim - len(x.block))
+        if any(extent != 1 for axis, extent in extents if axis not in terms):
+            raise broken_promise(
+                operation,
+                f"the rows of {x!r} share a scale, so each one's rounding depends on the others. "
+                "Give each row its own, as block=(1, None) does",
+            )
 
 
 def stand_in(x: Quantized | jax.Array, dtype: np.dtype) -> Any:

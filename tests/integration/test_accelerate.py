@@ -18,7 +18,7 @@ from jax.experimental import pallas
 from jax.scipy.sparse.linalg import cg
 
 import jax_ltblas as lt
-from jax_ltblas._accelerate import containers
+from jax_ltblas._core import containers
 from jax_ltblas._bench import gpt2
 from jax_ltblas._bench.measure import measure
 from jax_ltblas._bench.report import line

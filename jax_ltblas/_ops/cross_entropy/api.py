@@ -26,6 +26,7 @@ from jax_ltblas._core.operands import (
 from jax_ltblas._core.options import Implementation, Options, resolve_options
 from jax_ltblas._ops.cross_entropy.chunks import Arrays, Head
 from jax_ltblas._ops.cross_entropy.op import CROSS_ENTROPY, TOTAL, weighted
+from jax_ltblas._ops.invariant.steadying import steadily
 from jax_ltblas._ops.quantized_products import checked_operand
 
 Reduction = Literal["mean", "sum", "none"]
@@ -108,7 +109,7 @@ def _checked(
     if (sharding := sharding_like_x((x, given))) is not None:
         tokens = sharding.spec.partitions[:-1] if reduction == "none" else ()
         sharding = sharding.update(spec=jax.P(*tokens))
-    loss = functools.partial(_loss, head, ignored, reduction, options, dtype)
+    loss = functools.partial(steadily, options, _loss, head, ignored, reduction, options, dtype)
     return with_auto_axes(loss, sharding, given)
 
 

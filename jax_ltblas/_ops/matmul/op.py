@@ -122,7 +122,9 @@ class Matmul(Op):
             operands=[product.lhs, product.rhs, *product.terms.array_labels],
             results=[product.out] * (1 + product.keeps_preactivation),
             params={"product": local},
-            partial_sum=PartialSum(
+            partial_sum=None
+            if product.keeps_order
+            else PartialSum(
                 operand_count=2,
                 params={"product": unfused},
                 finish=functools.partial(apply_epilogue, product=local),

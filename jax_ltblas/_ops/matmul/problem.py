@@ -116,6 +116,7 @@ class ProductProblem:
             *self._precision(),
             *product.epilogue_steps,
             *(["pre-activation kept"] if product.keeps_preactivation else []),
+            *(["summed in order"] if product.keeps_order else []),
             *(["as gemv"] if product.prefers_gemv else []),
         ]
         return ", ".join(parts)
@@ -155,6 +156,7 @@ def _key(problem: ProductProblem) -> str:
     ]
     extras += [product.activation] if product.activation else []
     extras += ["preactivation"] if product.keeps_preactivation else []
+    extras += ["ordered"] if product.keeps_order else []
     extras += ["gemv"] if product.prefers_gemv else []
     parts = (
         f"{problem.lhs_dtype}{axes(product.lhs)} @ {problem.rhs_dtype}{axes(product.rhs)} -> "

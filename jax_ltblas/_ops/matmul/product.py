@@ -102,6 +102,8 @@ class Product:
     rhs_first: bool = False
     # This asks for cuBLAS's gemv as the handler, if the product has one row or one column.
     prefers_gemv: bool = False
+    # If this is true, one block of a kernel sums all of K, from first to last.
+    keeps_order: bool = False
     # `explain` adds this, which says why the product is not a part of a fused operation.
     remark: str = ""
 

@@ -38,6 +38,7 @@ def serves(problem: ProductProblem) -> bool:
     is_small = all(isinstance(size, int) and size <= _LARGEST for size in problem.mnk)
     types = {problem.lhs_dtype, problem.rhs_dtype, problem.product.dtype}
     is_plain = isinstance(problem.product.precision, tuple) and len(types) == 1
+    is_plain &= not problem.product.keeps_order
     return is_small and is_plain and bool(problem.product.batch) and types <= set(BLAS_TYPES)
 
 

@@ -15,6 +15,7 @@ from jax_ltblas._core.dtypes import is_wide_float
 from jax_ltblas._core.errors import naming_operands
 from jax_ltblas._core.operands import as_operand, dispatch_trees, sharding_like_x, with_auto_axes
 from jax_ltblas._core.options import Implementation, Options, resolve_options, stated
+from jax_ltblas._ops.invariant.steadying import steadily
 from jax_ltblas._ops.matmul.arguments import check_kinds
 from jax_ltblas._ops.matmul.product import ACTIVATIONS, Activation
 from jax_ltblas._ops.mlp.layer import WEIGHTS, Arrays, Layer
@@ -130,16 +131,18 @@ def fused_mlp(layer: Layer, recipe: str | None, options: Options, arrays: Arrays
     def compute(arrays: Arrays) -> jax.Array:
         if recipe and all(0 not in each.shape for each in arrays.present):
             return mlp_in_8_bits(recipe, layer, options, arrays)
-        if all(isinstance(each, jax.Array) for each in arrays.present):
+        is_dense = all(isinstance(each, jax.Array) for each in arrays.present)
+        if is_dense and not options.batch_invariant:
             return MLP.on(arrays, layer, options)[0]
         with stated(options):
-            return _with_narrow_weights(layer, arrays)
+            return _product_by_product(layer, arrays)
 
-    return with_auto_axes(compute, sharding_like_x(arrays), arrays)
+    steady = functools.partial(steadily, options, compute)
+    return with_auto_axes(steady, sharding_like_x(arrays), arrays)
 
 
-def _with_narrow_weights(layer: Layer, arrays: Arrays) -> jax.Array:
-    """Quantised and sparse weights have products of their own."""
+def _product_by_product(layer: Layer, arrays: Arrays) -> jax.Array:
+    """Serves quantised and sparse weights, and sums that must keep their order."""
 
     def multiply(x: jax.Array, w: Any, bias: Any = None, activation: Any = None) -> jax.Array:
         if arrays.sizes is None:

@@ -23,6 +23,7 @@ from jax_ltblas._core.operands import (
     with_auto_axes,
 )
 from jax_ltblas._core.options import Implementation, Options, resolve_options
+from jax_ltblas._ops.invariant.steadying import steadily
 from jax_ltblas._ops.matmul.arguments import (
     OutSharding,
     Request,
@@ -33,6 +34,7 @@ from jax_ltblas._ops.matmul.op import dense_product
 from jax_ltblas._ops.matmul.product import DEFAULT, FP8_PRESETS, without
 from jax_ltblas._ops.policies import dots_saveable
 from jax_ltblas._ops.quantized_products import (
+    check_row_scales,
     checked_operand,
     quantized_result_dtype,
     stand_in,
@@ -165,7 +167,9 @@ def ragged_product(
         return compute(lhs, rhs.dequantize().astype(lhs.dtype), *grouping)
 
     grouping = (sizes,) if offset is None else (sizes, offset)
-    value = with_auto_axes(compute, jax_internals.explicit_sharding(result), lhs, rhs, *grouping)
+    check_row_scales(name, options, lhs, contracted)
+    steady = functools.partial(steadily, options, compute)
+    value = with_auto_axes(steady, jax_internals.explicit_sharding(result), lhs, rhs, *grouping)
     return jax_internals.with_weak_type(value, result.dtype, result.weak_type)
 
 

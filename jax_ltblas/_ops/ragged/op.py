@@ -192,7 +192,8 @@ class _RaggedProduct(Op):
         portable = {"ragged": ragged._replace(precision=DEFAULT)}
         partial_sum = PartialSum(len(avals), {"ragged": ragged}, lambda total: [total], portable)
         params = {"ragged": ragged}
-        return ShardingRule(operands, results, params, None if self.is_sums else partial_sum, whole)
+        is_whole = self.is_sums or ragged.keeps_order
+        return ShardingRule(operands, results, params, None if is_whole else partial_sum, whole)
 
     def configs(self, problem: RaggedProblem, routine: str, target: Target) -> list[Config]:
         (lhs, rhs, *_), precision = problem.operands, problem.ragged.precision

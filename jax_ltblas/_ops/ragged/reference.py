@@ -38,6 +38,8 @@ class Ragged(NamedTuple):
     groups: int
     # This says whether the weights of ragged rows are [G, N, K], and not [G, K, N].
     transposed: bool = False
+    # If this is true, no devices share a sum.
+    keeps_order: bool = False
 
     def multiply(self, a: jax.Array, b: jax.Array, *labels: Labels) -> jax.Array:
         product = Product(labels[0], labels[1], labels[2], self.dtype, self.precision)

@@ -16,9 +16,11 @@ from jax_ltblas._arrays.blocks import Blocked, Extents, Shape, simplified
 from jax_ltblas._core import jax_internals
 from jax_ltblas._core.dtypes import E4M3, E5M2, F32, I8, I32, is_real_float, working_dtype
 from jax_ltblas._core.errors import naming_operands
+from jax_ltblas._core.invariance import broken_promise
 from jax_ltblas._core.jax_internals import CanonicalPrecision
 from jax_ltblas._core.operands import as_operand, dispatch, with_auto_axes
 from jax_ltblas._core.options import Implementation, Options, resolve_options
+from jax_ltblas._ops.invariant.steadying import steadily
 from jax_ltblas._ops.matmul.arguments import (
     OutSharding,
     Request,
@@ -326,7 +328,7 @@ def _dot_general(
         *_, product, result = label_dot_general(lhs, rhs, numbers, request)
         if not all(is_real_float(x.dtype) for x in (lhs, rhs, result)):
             raise TypeError(f"the operands and the result ({result.dtype}) must be real floats")
-    compute = functools.partial(_in_groups, product, RECIPES[recipe], options)
+    compute = functools.partial(_by_recipe, product, recipe, options)
     value = with_auto_axes(compute, product.out_sharding, lhs, rhs)
     return jax_internals.with_weak_type(value, result.dtype, result.weak_type)
 
@@ -345,7 +347,7 @@ def _layer_product(
         *_, product, result = label_dot_general(x, w.astype(x.dtype), numbers, request)
         if not all(is_real_float(each.dtype) for each in (x, w, result)):
             raise TypeError(f"the operands and the result ({result.dtype}) must be real floats")
-    compute = functools.partial(_in_groups, product, RECIPES[recipe], options)
+    compute = functools.partial(_by_recipe, product, recipe, options)
     return with_auto_axes(compute, product.out_sharding, x, w, bias).astype(result.dtype)
 
 
@@ -354,7 +356,13 @@ def trainable_linear(
 ) -> jax.Array:
     *tokens, k, n = range(x.ndim + 1)
     product = Product((*tokens, k), (k, n), (*tokens, n), x.dtype, precision)
-    return _in_groups(product, RECIPES[recipe], options, x, w, bias).astype(x.dtype)
+    return _by_recipe(product, recipe, options, x, w, bias).astype(x.dtype)
+
+
+def _by_recipe(product: Product, recipe: str, options: Options, *arrays: Any) -> jax.Array:
+    if options.batch_invariant and RECIPES[recipe].left_lines != 1:
+        raise broken_promise(f"the recipe {recipe!r}", "its tokens share a scale. Use 'fp8_row'")
+    return steadily(options, _in_groups, product, RECIPES[recipe], options, *arrays)
 
 
 def _in_groups(

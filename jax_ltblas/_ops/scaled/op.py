@@ -295,7 +295,9 @@ class ScaledMatmul(Op):
             ],
             results=[product.out],
             params={"product": product, "extents": extents},
-            partial_sum=PartialSum(
+            partial_sum=None
+            if product.keeps_order
+            else PartialSum(
                 operand_count=4,
                 params=partial,
                 finish=functools.partial(apply_epilogue, product=product),

@@ -31,7 +31,8 @@ from jax_ltblas._ops.sparse.op import sparse_product
 def runs_sparse(x: Any, w: Sparse, request: Request, options: Options) -> bool:
     """Says whether sparse tensor cores may run it. If not, the caller uses the dense weight."""
     storage = w._storage
-    if 0 in w.shape:
+    # The sparse kernels split K where there are few rows.
+    if 0 in w.shape or options.batch_invariant:
         return False
     if storage.compression is None and w.dtype not in FP8:
         if options.implementation == "ffi":

@@ -22,13 +22,16 @@ _SUM_UNIT = 2.0**24
 
 def converted_product(
     multiply: Callable[..., jax.Array],
-    rows: int,
+    rows: int | None,
     product: Product,
     lhs: Blocked | jax.Array,
     rhs: Blocked | jax.Array,
     *bias: jax.Array,
 ) -> jax.Array:
-    """`multiply` takes a `Product` and dense operands. The dense operand has `rows` in all."""
+    """`multiply` takes a `Product` and dense operands.
+
+    The dense operand has `rows` in all. With None, the way taken must not depend on them.
+    """
     dense, quantized, labels = (
         (rhs, lhs, product.lhs) if isinstance(lhs, Blocked) else (lhs, rhs, product.rhs)
     )

@@ -181,14 +181,18 @@ def is_hopper(card: Card | None) -> bool:
     return card is not None and card.capability == (9, 0)
 
 
-def configs_for(launch: Launch, card: Card | None) -> list[Config]:
+def configs_for(launch: Launch, card: Card | None, keeps_order: bool = False) -> list[Config]:
     """Lists the tilings that are worth timing, best guess first. Raises UnsupportedError."""
     if max(launch.m, launch.k, launch.most_tiles(8, 16)) > _MOST_INDEX or launch.n > _MOST_COLUMNS:
         raise UnsupportedError("our kernel's dimensions are limited to 32 bits")
     few = _few_tilings(launch, _MOST_SHARED_BYTES if is_hopper(card) else _PORTABLE_SHARED_BYTES)
-    many = _many_tilings(launch) if is_hopper(card) and not launch.is_flipped else []
+    has_many = is_hopper(card) and not launch.is_flipped
+    many = _many_tilings(launch, keeps_order) if has_many else []
+    if keeps_order and (not many or (launch.needs_range and launch.may_round_weights)):
+        raise UnsupportedError("only the kernel for many rows sums in one order")
     rivals = [] if launch.needs_range else many[:1]
-    tilings = [*few, *rivals] if launch.rows_per_matrix <= MOST_FEW_ROWS else many or few
+    is_few = launch.rows_per_matrix <= MOST_FEW_ROWS and not keeps_order
+    tilings = [*few, *rivals] if is_few else many or few
     return [{"routine": KERNEL, **each._asdict()} for each in dict.fromkeys(tilings)]
 
 
@@ -222,13 +226,13 @@ def _few_tilings(launch: Launch, most_bytes: int) -> list[Tiling]:
     return [tiling(columns) for columns in (best or 16, *widths)]
 
 
-def _many_tilings(launch: Launch) -> list[Tiling]:
+def _many_tilings(launch: Launch, keeps_order: bool) -> list[Tiling]:
     stages = block_count(launch.k, _STAGE_DEPTH)
 
     def fits(tiling: Many) -> bool:
         """Clusters leave some multiprocessors unused, and all of them should run at once."""
         blocks = launch.most_tiles(tiling.rows, _MANY_COLUMNS) * tiling.splits
-        is_possible = launch.all_groups is None and tiling.splits <= stages
+        is_possible = not keeps_order and launch.all_groups is None and tiling.splits <= stages
         return tiling.splits == 1 or (is_possible and blocks <= _CLUSTERED_BLOCKS[tiling.splits])
 
     tilings = (

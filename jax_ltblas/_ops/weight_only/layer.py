@@ -127,7 +127,7 @@ def by_conversion(
 
     With `backward`, x has the result's shape, and is multiplied by the transposed weights.
     """
-    rows = math.prod(operands.x.shape[:-1])
+    rows = None if options and options.batch_invariant else math.prod(operands.x.shape[:-1])
     core = product.replace(lhs=(M, N), out=(M, K)) if backward else product
 
     def multiply(product: Product, *arrays: jax.Array) -> jax.Array:

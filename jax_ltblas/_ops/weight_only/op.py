@@ -212,10 +212,11 @@ class WeightOnly(Op):
             bare | {"product": _bare(product).replace(precision=DEFAULT)},
         )
         params = {"layer": layer, "product": product}
-        return ShardingRule(operands, [(*batch, m, n, inner_n)], params, partial_sum, whole)
+        shared_sum = None if product.keeps_order else partial_sum
+        return ShardingRule(operands, [(*batch, m, n, inner_n)], params, shared_sum, whole)
 
     def configs(self, problem: WeightOnlyProblem, routine: str, target: Target) -> list[Config]:
-        return configs_for(problem.launch, target.card)
+        return configs_for(problem.launch, target.card, problem.product.keeps_order)
 
     def run(
         self, problem: WeightOnlyProblem, config: Config, *operands: jax.Array

@@ -77,6 +77,7 @@ class WeightOnlyProblem(NamedTuple):
         launch = self.launch
         notes = [f"{launch.scale_dtype} scales {launch.block_n or 'all'}x{launch.group or 'all'}"]
         notes += [name for name in self.operands.names[3:] if name != "sizes"]
+        notes += ["ordered"] if self.product.keeps_order else []
         if launch.all_groups is not None:
             notes.append(f"{launch.groups} of {launch.all_groups} groups")
         return [*notes, launch.activation] if launch.activation else notes

@@ -45,7 +45,8 @@ def weight_only_product(
         is_flipped = columns == matrix[1:]
         if _kernels_serve(x, w, is_flipped, product, options):
             return _in_kernel_form(product, options, x, x_labels, w, w_labels, *bias)
-    rows = math.prod(x.shape[axis] for axis in positions(free, x_labels))
+    sizes = (x.shape[axis] for axis in positions(free, x_labels))
+    rows = None if options.batch_invariant else math.prod(sizes)
 
     def converted(lhs: Any, rhs: Any, *bias: jax.Array) -> jax.Array:
         lhs, rhs = (each.blocked() if isinstance(each, Coded) else each for each in (lhs, rhs))

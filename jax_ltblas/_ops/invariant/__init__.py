@@ -1,0 +1,1 @@
+"""Results whose bits do not depend on the batch."""
