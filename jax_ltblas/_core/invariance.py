@@ -32,7 +32,7 @@ _EXACT = frozenset(
         *("reduce_max", "reduce_min", "cummax", "cummin", "sort", "top_k", "reduce_precision"),
         *("bitcast_convert_type", "optimization_barrier", "device_put", "sharding_constraint"),
         *("reshard", "mesh_cast", "pvary", "all_gather", "all_to_all", "ppermute", "pmax", "pmin"),
-        *(PIN_NAME, "ltblas_exact_sum", "ltblas_permute"),
+        *(PIN_NAME, "ltblas_quotient", "ltblas_exact_sum", "ltblas_permute"),
     }
 )
 
@@ -98,9 +98,11 @@ def _doubt(equation: JaxprEqn, graph: Graph) -> str | None:
         user = graph.only_user(equation.outvars[0])
         if user and user.primitive.name == PIN_NAME:
             return None
-        return "outside lt.accelerate, XLA may skip or merge the roundings of these steps"
+        return (
+            "XLA may skip or merge these roundings, unless lt.accelerate has them in 16 to 64 bits"
+        )
     if name.startswith("dot_product_attention"):
         return "cuDNN's attention orders its sums by the sizes; write attention with einsum"
     if name in ("dot_general", "ragged_dot_general", "reduce_sum"):
-        return "outside lt.accelerate, XLA orders these sums by the sizes"
+        return "XLA orders these sums by the sizes, unless lt.accelerate has them in 16 or 32 bits"
     return "its implementation, and the order of any sum in it, may depend on the sizes"

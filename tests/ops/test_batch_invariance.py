@@ -217,6 +217,37 @@ def test_a_llama_gives_a_sequence_the_same_logits_however_it_is_run(place, dtype
         assert relative_error(alone, wide(plain)) < 2 * TOLERANCES[dtype]
 
 
+@places
+@pytest.mark.parametrize("divisor", [1.7, np.linspace(1, 2, 64, dtype="float32")], ids=np.ndim)
+def test_a_divisor_that_the_rows_share_divides_one_row_as_it_does_many(place, divisor):
+    x, f = normal((5, 64)), lt.accelerate(lambda x: x / divisor)
+    with cpu() if place == "cpu" else contextlib.nullcontext(), lt.options(batch_invariant=True):
+        whole = np.asarray(jit(f)(x))
+        for way in (f, jit(f), jit(jax.vmap(f))):
+            assert_same_bits(way(x[3:4]), whole[3:4])
+        for result in (whole, jax.linear_transpose(f, x)(x)[0], jax.jvp(f, (x,), (x,))[1]):
+            assert relative_error(result, wide(x) / divisor) < 1e-6
+
+
+@places
+@pytest.mark.parametrize("shape", [(40, 256), (4096, 128), (64, 4096)])
+def test_a_function_has_the_same_bits_in_any_kernel(place, shape):
+    functions = [jnp.tanh, jax.lax.erf, jnp.expm1, jnp.log1p, jnp.exp, jnp.log, jnp.sin, jnp.cos]
+    functions += [jnp.sqrt, jax.lax.rsqrt, jax.nn.sigmoid, lambda x: x**3 / x**1.7]
+
+    def normalised(x):
+        """XLA gives some kernels of this form to Triton."""
+        results = (f(row) for f, row in zip(functions, x, strict=True))
+        return [y - y.max(-1, keepdims=True) for y in results]
+
+    x = abs(normal((len(functions), *shape))) + np.float32(0.01)
+    with cpu() if place == "cpu" else contextlib.nullcontext(), lt.options(batch_invariant=True):
+        whole = jit(lt.accelerate(normalised))(list(x))
+        alone = jit(lt.accelerate(lambda x: [f(row) for f, row in zip(functions, x, strict=True)]))
+        for y, bare in zip(whole, map(np.asarray, alone(list(x[:, :8]))), strict=True):
+            assert_same_bits(y[:8], bare - bare.max(-1, keepdims=True))
+
+
 @pytest.mark.parametrize("terms", [1, 3, 4096, 150_000])
 @pytest.mark.parametrize("size", [1e-30, 1.0, 1e30])
 def test_a_sum_is_accurate_and_ignores_the_order_of_its_terms(terms, size):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
@@ -20,6 +21,7 @@ from jax_ltblas._ops.invariant.steps import (
     MOST_TERMS,
     PIN,
     PINNED_TYPES,
+    QUOTIENT,
     SUMMED_TYPES,
 )
 from jax_ltblas._ops.matmul.arguments import Request, label_dot_general
@@ -27,6 +29,12 @@ from jax_ltblas._ops.matmul.op import MATMUL
 from jax_ltblas._ops.matmul.product import Product, apply_epilogue
 
 T = TypeVar("T")
+
+# XLA gives some kernels to Triton, which has other formulas for functions such as tanh. It has the
+# same for these, and any other function gets a kernel to itself.
+_FUSED_FUNCTIONS = frozenset(
+    {"div", "sqrt", "rsqrt", "square", "integer_pow", "pow", "exp", "log", "logistic", "sin", "cos"}
+)
 
 
 def steadily(options: Options, function: Callable[..., T], *arguments: Any) -> T:
@@ -100,6 +108,10 @@ def _sum(equation: JaxprEqn, x: jax.Array) -> list[jax.Array]:
     return [EXACT_SUM.on(x, axes=tuple(map(int, equation.params["axes"])))]
 
 
+def _quotient(x: jax.Array, divisor: jax.Array) -> jax.Array:
+    return QUOTIENT.on(*jnp.broadcast_arrays(x, divisor))
+
+
 def _rounded(
     equation: Any, loose: Sequence[bool], is_varying: bool, *operands: jax.Array
 ) -> list[jax.Array]:
@@ -109,12 +121,17 @@ def _rounded(
     if equation.primitive.name in ARITHMETIC:
         result = bind(*arrays, **equation.params)
         return [result if widens(equation) else _pin(result)]
-    if not is_varying:
-        # XLA folds small constants on the host, whose functions round differently.
+    if equation.primitive is lax.div_p:
+        bind = _quotient
+    stands_alone = equation.primitive.name not in _FUSED_FUNCTIONS
+    # XLA folds small constants on the host, whose functions round differently.
+    if stands_alone or not is_varying:
         arrays = lax.optimization_barrier(arrays)
-    if aval.dtype not in (F16, BF16):
-        return [_pin(bind(*arrays, **equation.params))]
-    # XLA makes some functions of several steps, and might round between those or not.
-    wide = (x.astype(F32) if x.dtype == aval.dtype else x for x in arrays)
-    result = _pin(bind(*wide, **equation.params))
-    return [_pin(jax_internals.with_weak_type(result, aval.dtype, aval.weak_type))]
+    if aval.dtype in (F16, BF16):
+        # XLA makes some functions of several steps, and might round between those or not.
+        wide = (x.astype(F32) if x.dtype == aval.dtype else x for x in arrays)
+        result = _pin(bind(*wide, **equation.params))
+        result = _pin(jax_internals.with_weak_type(result, aval.dtype, aval.weak_type))
+    else:
+        result = _pin(bind(*arrays, **equation.params))
+    return [lax.optimization_barrier(result) if stands_alone else result]

@@ -1,4 +1,4 @@
-"""Two steps that leave a compiler no freedom: a rounding, and a sum whose order is immaterial."""
+"""Steps that leave a compiler no freedom: a rounding, a division, and a sum in any order."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from jax_ltblas._core.dtypes import BF16, F16, F32, F64, I32
 from jax_ltblas._core.invariance import PIN_NAME
 from jax_ltblas._core.jax_internals import ad
 from jax_ltblas._core.options import Options
-from jax_ltblas._op.derivatives import Jvp
+from jax_ltblas._op.derivatives import Jvp, jvp_of_reference
 from jax_ltblas._op.op import Batched, Op
 
 PINNED_TYPES, SUMMED_TYPES = (F16, BF16, F32, F64), (F16, BF16, F32)
@@ -30,8 +30,8 @@ _MANTISSA_BITS, _INFINITY = 23, 0x7F800000
 class _Linear(Op):
     routines = ()
 
-    def on(self, x: jax.Array, **params: Any) -> jax.Array:
-        return self.bind(x, options=Options(), **params)[0]
+    def on(self, *operands: jax.Array, **params: Any) -> jax.Array:
+        return self.bind(*operands, options=Options(), **params)[0]
 
 
 class Pin(_Linear):
@@ -62,6 +62,32 @@ def _pinned(x: jax.Array) -> jax.Array:
     unsigned = np.dtype(f"u{x.dtype.itemsize}")
     bits = lax.min(lax.bitcast_convert_type(x, unsigned), unsigned.type(np.iinfo(unsigned).max - 1))
     return lax.bitcast_convert_type(bits, x.dtype)
+
+
+class Quotient(_Linear):
+    """Divides arrays of one shape.
+
+    XLA would multiply by the reciprocal of a divisor that is constant or broadcast, and one that
+    the rows share is broadcast only if there are several.
+    """
+
+    name = "quotient"
+
+    def reference(self, x: jax.Array, divisor: jax.Array) -> list[jax.Array]:
+        return [lax.div(x, jnp.where(jnp.isnan(x), x, divisor))]
+
+    def jvp(self, primals: Sequence[jax.Array], dots: Sequence[Any], **_: Any) -> Jvp:
+        return [self.on(*primals)], jvp_of_reference(lambda x, y: [x / y], primals, dots)[1]
+
+    def transpose(self, cotangents: Sequence[Any], x: Any, divisor: Any, **_: Any) -> list[Any]:
+        [cotangent] = cotangents
+        return [None if isinstance(cotangent, ad.Zero) else cotangent / divisor, None]
+
+    def batch(self, axis_data: Any, operands: Any, axes: Any, **_: Any) -> Batched:
+        if all(axis is None for axis in axes):
+            return [self.on(*operands)], [None]
+        pairs = zip(operands, axes, strict=True)
+        return [self.on(*(jax_internals.mapped_first(axis_data, *pair) for pair in pairs))], [0]
 
 
 class ExactSum(_Linear):
@@ -115,4 +141,4 @@ def _sum_in_fixed_point(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     return _pinned(_pinned(sum(parts[-2::-1], parts[-1])) * unit) + others
 
 
-PIN, EXACT_SUM = Pin(), ExactSum()
+PIN, QUOTIENT, EXACT_SUM = Pin(), Quotient(), ExactSum()
