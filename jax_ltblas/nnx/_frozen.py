@@ -19,6 +19,7 @@ from jax_ltblas._ops.matmul.product import ACTIVATIONS, Activation
 from jax_ltblas._ops.products import linear
 from jax_ltblas._ops.quantize import quantize
 from jax_ltblas._ops.sparse.container import Sparse, prune, sparsify
+from jax_ltblas.nnx._layout import Layout, weight_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +31,15 @@ class Freezing:
     prunes: bool
     sparsifies: bool
 
-    def apply(self, matrix: jax.Array, layer_dtype: Any) -> Quantized | Sparse:
+    def apply(self, variable: nnx.Variable, layout: Layout, layer_dtype: Any) -> Any:
+        def freeze(weight: jax.Array) -> Quantized | Sparse:
+            return self._frozen(layout.as_matrices(weight), layer_dtype)
+
+        if isinstance(value := variable.get_value(), jax.ShapeDtypeStruct):
+            return jax.eval_shape(freeze, value)
+        return freeze(variable[...])
+
+    def _frozen(self, matrix: jax.Array, layer_dtype: Any) -> Quantized | Sparse:
         w: Any = prune(matrix) if self.prunes else matrix
         if self.dtype is not None:
             w = quantize(w, self.dtype, self.block, contracting_axis=-2)
@@ -40,16 +49,8 @@ class Freezing:
         return sparsify(w) if self.sparsifies else w
 
 
-def matrix_shape(layer: Any) -> tuple[int, ...] | None:
-    """Gives a dense kernel's `[*stack, K, N]`, or None if it does not end in the features."""
-    inputs, outputs = (np.ravel(each).tolist() for each in (layer.in_features, layer.out_features))
-    shape, rank = layer.kernel.get_value().shape, len(inputs + outputs)
-    fits = list(shape[-rank:]) == inputs + outputs
-    return (*shape[:-rank], math.prod(inputs), math.prod(outputs)) if fits else None
-
-
 def is_frozen(layer: Any) -> bool:
-    return isinstance(layer.kernel.get_value(), Quantized | Sparse)
+    return isinstance(weight_of(layer), Quantized | Sparse)
 
 
 def refuse_if_thawed(layer: Any) -> None:
@@ -61,20 +62,26 @@ def refuse_if_thawed(layer: Any) -> None:
         )
 
 
-def promoted(layer: Any, x: jax.Array, kernel_dtype: Any) -> tuple[jax.Array, Any, np.dtype]:
+def promoted(
+    layer: Any, x: jax.Array, kernel_dtype: Any, bias: Any
+) -> tuple[jax.Array, Any, np.dtype]:
     """Gives x, the flat bias and the result's type, as Flax would beside a dense kernel."""
-    bias = None if layer.bias is None else layer.bias[...].ravel()
+    bias = None if bias is None else bias[...].ravel()
     x, _, bias = layer.promote_dtype((x, np.zeros((), kernel_dtype), bias), dtype=layer.dtype)
     terms = [] if bias is None else [bias]
     return x, bias, jnp.result_type(layer.preferred_element_type or x, *terms)
 
 
 def frozen_product(
-    layer: Any, x: jax.Array, activation: Activation | None, out_sharding: Any
+    layer: Any,
+    x: jax.Array,
+    kernel: Any,
+    bias: Any = None,
+    activation: Activation | None = None,
+    out_sharding: Any = None,
 ) -> jax.Array:
     """Applies a frozen layer, in the type that it gave while its kernel was dense."""
-    kernel = layer.kernel.get_value()
-    x, bias, dtype = promoted(layer, x, layer.param_dtype)
+    x, bias, dtype = promoted(layer, x, layer.param_dtype, bias)
     multiply = functools.partial(
         linear, w=kernel, bias=bias, precision=layer.precision, preferred_element_type=dtype
     )
@@ -99,46 +106,51 @@ def frozen_product(
     return y if activation is None or fused else ACTIVATIONS[activation](y)
 
 
-def frozen_variable(layer: Any, frozen: Quantized | Sparse) -> nnx.Variable:
+def frozen_variable(
+    old: nnx.Variable, frozen: Quantized | Sparse, layout: Layout, kind: type = nnx.Variable
+) -> nnx.Variable:
     """Wraps a kernel in a variable that is no `Param`, so that optimisers pass it by."""
-    dense = layer.kernel.get_value()
+    dense = old.get_value()
     sharding = None if isinstance(dense, jax.core.Tracer) else getattr(dense, "sharding", None)
     if isinstance(sharding, jax.NamedSharding):
-        names = _stored_names(layer, tuple(sharding.spec), frozen)
+        names = _stored_names(layout, dense.ndim, tuple(sharding.spec), frozen)
         frozen = jax.tree.map(lambda leaf: _placed(leaf, sharding, names), frozen)
     elif sharding is not None and isinstance(dense, jax.ShapeDtypeStruct):
         frozen = jax.tree.map(lambda leaf: leaf.update(sharding=sharding), frozen)
 
-    variable, metadata = nnx.Variable(frozen), layer.kernel.get_metadata()
-    # Hooks and references suit only an array, so they are dropped.
-    kept = {
-        name: value
-        for name, value in metadata.items()
-        if not name.startswith("on_") and name not in variable.get_metadata()
-    }
-    if kept.get("out_sharding"):
+    variable = rewrapped(old, frozen, kind)
+    if spec := old.get_metadata().get("out_sharding"):
         # Flax gives every leaf of a variable one spec, and a scale's short axes cannot be split.
-        names = _stored_names(layer, kept["out_sharding"], frozen)
+        names = _stored_names(layout, dense.ndim, spec, frozen)
         lengths = zip(*(leaf.shape for leaf in jax.tree.leaves(frozen)), strict=False)
         pairs = zip(names, lengths, strict=False)
-        kept["out_sharding"] = tuple(
-            name if _splits_all(sharding, name, sizes) else None for name, sizes in pairs
-        )
-    for name, value in kept.items():
-        variable.set_metadata(name, value)
+        kept = (name if _splits_all(sharding, name, sizes) else None for name, sizes in pairs)
+        variable.set_metadata("out_sharding", tuple(kept))
     return variable
 
 
-def _stored_names(layer: Any, dense: Sequence[Any], frozen: Quantized | Sparse) -> list[Any]:
+def rewrapped(old: Any, frozen: Quantized | Sparse, kind: type = nnx.Variable) -> nnx.Variable:
+    """Gives a variable of that kind with the metadata of `old`, if that is a variable."""
+    variable = kind(frozen)
+    metadata = old.get_metadata() if isinstance(old, nnx.Variable) else {}
+    for name, value in metadata.items():
+        # Hooks and references suit only an array, so they are dropped.
+        if not name.startswith("on_") and name not in variable.get_metadata():
+            variable.set_metadata(name, value)
+    return variable
+
+
+def _stored_names(
+    layout: Layout, rank: int, dense: Sequence[Any], frozen: Quantized | Sparse
+) -> list[Any]:
     """Maps the mesh axes of the dense kernel's axes to those of the stored values' axes."""
-    rank = layer.kernel.get_value().ndim
     names = [*dense, *[None] * (rank - len(dense))]
-    inputs = rank - np.size(layer.out_features)
-    stack = inputs - np.size(layer.in_features)
+    stack = rank - len(layout.shape)
+    batch, inputs, outputs = ([names[stack + axis] for axis in axes] for axes in layout[1:])
     if isinstance(frozen, Sparse) and frozen._storage.compression:
-        return [*names[:stack], None, None]
-    matrix = [_merged(names[stack:inputs]), _merged(names[inputs:])]
-    return [*names[:stack], *(matrix if isinstance(frozen, Sparse) else matrix[::-1])]
+        return [*names[:stack], *batch, None, None]
+    matrix = [_merged(inputs), _merged(outputs)]
+    return [*names[:stack], *batch, *(matrix if isinstance(frozen, Sparse) else matrix[::-1])]
 
 
 def _splits_all(sharding: Any, name: Any, lengths: Sequence[int]) -> bool:

@@ -1,4 +1,4 @@
-"""`Linear`, and what `convert` makes of Flax's `LinearGeneral`."""
+"""`Linear`, and what `convert` makes of Flax's `LinearGeneral` and `LoRALinear`."""
 
 from typing import Any
 
@@ -48,7 +48,10 @@ class Linear(nnx.Linear):
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         with options(implementation=self.implementation):
             if is_frozen(self):
-                return frozen_product(self, inputs, self.activation, out_sharding)
+                kernel = self.kernel.get_value()
+                return frozen_product(
+                    self, inputs, kernel, self.bias, self.activation, out_sharding
+                )
             refuse_if_thawed(self)
             if self.dot_general is dot_general and (operands := self._fusable_operands(inputs)):
                 return linear(
@@ -58,8 +61,9 @@ class Linear(nnx.Linear):
                     preferred_element_type=self.preferred_element_type,
                     out_sharding=out_sharding,
                 )
-            if _trains_in_8_bits(self):
-                y = _trained_product(self, inputs, [inputs.ndim - 1], out_sharding)
+            if trains_in_8_bits(self):
+                axes = [inputs.ndim - 1]
+                y = trained_product(self, inputs, self.kernel[...], self.bias, axes, out_sharding)
             else:
                 y = super().__call__(inputs, out_sharding)
         return y if self.activation is None else ACTIVATIONS[self.activation](y)
@@ -73,6 +77,10 @@ class Linear(nnx.Linear):
         return (x, kernel, bias) if x.dtype == kernel.dtype and fits else None
 
 
+class LoRALinear(nnx.LoRALinear, Linear):
+    """Flax's layer, whose call reaches our `Linear` for the base product. `convert` makes it."""
+
+
 class LinearGeneral(nnx.LinearGeneral):
     """Flax's layer on this package's products. `convert` makes it."""
 
@@ -83,13 +91,14 @@ class LinearGeneral(nnx.LinearGeneral):
         with options(implementation=self.implementation):
             if not is_frozen(self):
                 refuse_if_thawed(self)
-                if _trains_in_8_bits(self) and not self.batch_axis:
+                if trains_in_8_bits(self) and not self.batch_axis:
                     axes = sorted(axis % inputs.ndim for axis in self.axis)
-                    return _trained_product(self, inputs, axes, out_sharding)
+                    return trained_product(
+                        self, inputs, self.kernel[...], self.bias, axes, out_sharding
+                    )
                 return super().__call__(inputs, out_sharding)
-            y = frozen_product(
-                self, self._as_rows(inputs), None, self._merged(inputs, out_sharding)
-            )
+            rows, sharding = self._as_rows(inputs), self._merged(inputs, out_sharding)
+            y = frozen_product(self, rows, self.kernel.get_value(), self.bias, None, sharding)
         return lax.reshape(y, (*y.shape[:-1], *self.out_features), out_sharding=out_sharding)
 
     def _merged(self, inputs: jax.Array, sharding: Any) -> Any:
@@ -111,15 +120,21 @@ class LinearGeneral(nnx.LinearGeneral):
         return lax.collapse(x, x.ndim - len(axes))
 
 
-def _trains_in_8_bits(layer: Any) -> bool:
+def trains_in_8_bits(layer: Any) -> bool:
     is_usual = layer.promote_dtype is promote_dtype and not vars(layer).get("dot_general_cls")
     return isinstance(layer.dot_general, QuantizedDotGeneral) and is_usual
 
 
-def _trained_product(layer: Any, x: jax.Array, axes: list[int], out_sharding: Any) -> jax.Array:
+def trained_product(
+    layer: Any,
+    x: jax.Array,
+    kernel: jax.Array,
+    bias: Any,
+    axes: list[int],
+    out_sharding: Any = None,
+) -> jax.Array:
     """Takes the steps that the layer would take if it were frozen, so both give the same bits."""
-    kernel = layer.kernel[...]
-    x, bias, dtype = promoted(layer, x, kernel.dtype)
+    x, bias, dtype = promoted(layer, x, kernel.dtype, bias)
     numbers = (axes, list(range(len(axes)))), ((), ())
     request = Request.of(layer.precision, dtype, out_sharding)
     return layer.dot_general.with_bias(x, kernel, bias, numbers, request)

@@ -42,6 +42,10 @@ class Model(nnx.Module):
         return self.last(self.mlp(self.norm(x + self.attention(x))))
 
 
+class Subclass(nnx.Linear):
+    pass
+
+
 def converted(model, **keywords):
     lt.nnx.convert(model, **keywords)
     return model
@@ -104,7 +108,7 @@ def test_an_optimiser_and_a_compiled_step_go_on_working():
 def test_layers_that_may_compute_something_else_are_skipped():
     rngs = nnx.Rngs(0)
     layers = {
-        "lora": nnx.LoRALinear(8, 8, lora_rank=2, rngs=rngs),
+        "subclass": Subclass(8, 8, rngs=rngs),
         "own": nnx.Linear(8, 8, dot_general=lambda *_, **__: 0, rngs=rngs),
         "batched": nnx.LinearGeneral(8, 8, batch_axis={0: 2}, rngs=rngs),
         "complex": nnx.Linear(8, 8, param_dtype=jnp.complex64, rngs=rngs),
@@ -113,8 +117,7 @@ def test_layers_that_may_compute_something_else_are_skipped():
     }
     report = lt.nnx.convert(layers, quantize=jnp.int8)
     assert {e.path: (e.action, e.reason) for e in report if e.action != "quantized"} == {
-        "lora": ("skipped", "it is a subclass, which may compute something else"),
-        "lora.lora": ("skipped", "this package has no such layer"),
+        "subclass": ("skipped", "it is a subclass, which may compute something else"),
         "own": ("skipped", "it has a dot_general of its own"),
         "batched": ("swapped", "its weight is skipped: it has batch axes"),
         "complex": ("swapped", "its weight is skipped: it is complex64"),
@@ -384,8 +387,8 @@ def test_a_kernel_that_a_container_also_holds_stays_tied(holder):
     "request_", [{"quantize": jnp.int8}, {"sparsify": True, "prune": True}, {"recipe": "fp8_row"}]
 )
 def test_converting_nothing_is_an_error(request_):
-    model = nnx.LoRALinear(64, 64, lora_rank=2, rngs=nnx.Rngs(0))
-    with pytest.raises(ValueError, match=r"(?s)no selected weight can be converted.*LoRALinear"):
+    model = Subclass(64, 64, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=r"(?s)no selected weight can be converted.*Subclass"):
         lt.nnx.convert(model, **request_)
 
 

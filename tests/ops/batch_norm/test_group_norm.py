@@ -179,6 +179,9 @@ def test_the_layer_agrees_with_flaxs_and_convert_swaps_it_in(keywords):
     expected, found = apply(theirs), apply(ours)
     assert found.dtype == expected.dtype
     assert_close(found, expected)
+    if "reduction_axes" in keywords:
+        assert [each.action for each in lt.nnx.convert(theirs)] == ["skipped"]
+        return
     assert [each.action for each in lt.nnx.convert(theirs)] == ["swapped"]
     assert type(theirs) is lt.nnx.GroupNorm
     np.testing.assert_array_equal(apply(theirs), found)
