@@ -64,7 +64,7 @@ TABLES = {
     "quantized": Table("fp8_|(?!8-bit).* scales", (*USUAL, "Clock")),
     "eight_bits": Table("8-bit", ("XLA", "Default", "PyTorch", "TFLOP/s")),
     "weights": Table(r".* weight \d", ("XLA", "Default", "PyTorch", "Floor")),
-    "decoding": Table("(?!8-bit).* (experts|decoding)", ("XLA", "Default", "Floor")),
+    "decoding": Table("(?!8-bit|invariant).* (experts|decoding)", ("XLA", "Default", "Floor")),
     "quantize": Table("quantize", ("XLA", "Default")),
     "inverse": Table("inverse", ("XLA", "Default", "PyTorch")),
     "cholesky": Table("cholesky", ("XLA", "Default", "PyTorch")),

@@ -324,7 +324,10 @@ class _Lookup:
             return choice
         if self._failures:
             raise main_refusal(self._op, self._failures)
-        return Choice(self._reason_for_xla or "no handler is known to beat XLA here")
+        unknown = self._with_obstacle(
+            "no handler is known to beat XLA here", next(iter(self._configs))
+        )
+        return Choice(self._reason_for_xla or unknown)
 
     def _has_lasting_lead(self, entry: Entry) -> bool:
         is_wide = entry.candidates[0].implementation == "ffi" and (entry.lead or 0) >= _LASTING_LEAD

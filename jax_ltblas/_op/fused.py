@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jax_ltblas._autotune.candidates import Computation, XlaRole, offers_for
@@ -39,7 +40,16 @@ class Fused(Op):
         if all(axis is None for axis in axes):
             results: Sequence[jax.Array] = self.bind(*operands, **params)
             return results, [None] * len(results)
-        results = jax.vmap(functools.partial(self.reference, **params), tuple(axes))(*operands)
+        if params["options"].batch_invariant:
+            # The reference has other bits than the kernel, so the items take turns on that.
+            pairs = enumerate(zip(operands, axes, strict=True))
+            items = {i: jnp.moveaxis(x, axis, 0) for i, (x, axis) in pairs if axis is not None}
+            results = jax.lax.map(
+                lambda own: self.bind(*(own.get(i, x) for i, x in enumerate(operands)), **params),
+                items,
+            )
+        else:
+            results = jax.vmap(functools.partial(self.reference, **params), tuple(axes))(*operands)
         return results, [0] * len(results)
 
     def restated(

@@ -285,7 +285,9 @@ def test_every_operation_has_an_example():
     # These have a reverse mode alone, or are no more than the fused form of another operation.
     # test_recipes.py and scaled/test_kernel.py check them.
     elsewhere = "scaled_ragged_rows", "scaled_ragged_sums", "scaled_mlp_hidden", "quantize_tokens"
-    assert missing == {f"ltblas_{name}" for name in (*elsewhere, "integer_product")}
+    # Only batch_invariant=True binds these, and test_batch_invariance.py checks them.
+    steady = "pin", "quotient", "exact_sum"
+    assert missing == {f"ltblas_{name}" for name in (*elsewhere, *steady, "integer_product")}
 
 
 @ways

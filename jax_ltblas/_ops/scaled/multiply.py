@@ -25,6 +25,7 @@ from jax_ltblas._ops.matmul.product import (
     apply_epilogue,
     positions,
 )
+from jax_ltblas._ops.quantization import widened
 from jax_ltblas._ops.scaled.op import SCALED_MATMUL, ScaledMatmul, fills_card
 from jax_ltblas._ops.scaled.problem import (
     BothExtents,
@@ -84,7 +85,7 @@ class IntegerMatmul(Fused, ScaledMatmul):
         options, depths = options or Options("xla"), _depths(product, lhs)
         sums = _integer_sums(unfused(product), options, lhs.values, rhs.values, depths)
         scaled = rescaled(sums, product, (lhs, product.lhs), (rhs, product.rhs))
-        return apply_epilogue(scaled, *operands[4:], product=product)
+        return apply_epilogue(scaled, *map(widened, operands[4:]), product=product)
 
     def library(self, problem: ScaledProblem, gpu: Any) -> str:
         return self.kernel.library(gpu)

@@ -26,6 +26,7 @@ from jax_ltblas._ops.matmul.product import (
     positions,
     reference_product,
 )
+from jax_ltblas._ops.quantization import widened
 
 BothExtents = tuple[Extents, Extents]
 
@@ -71,7 +72,7 @@ def reference_scaled_product(
         dense = (x.dequantized().astype(dtype) for x in (lhs, rhs))
         return reference_product(*dense, *operands[4:], product=product)
     sums = rescaled(long_fp8_sums(lhs.values, rhs.values, unfused(product)), product, *pairs)
-    return apply_epilogue(sums, *operands[4:], product=product)
+    return apply_epilogue(sums, *map(widened, operands[4:]), product=product)
 
 
 class Side(NamedTuple):

@@ -122,6 +122,8 @@ def _product(
             return sparse_product(layer, options, values, w[0], *scales, *bias)
         # No library reads this form, and a table that was tuned for cuSPARSELt lacks the operation.
         lenient = options.without_library_demands
+        if options.forces_handler:
+            lenient = lenient._replace(implementation="kernel")
         return PORTABLE_MATMUL(values, w[0], *scales, *bias, w[1], layer=layer, options=lenient)[0]
 
     def compute(x: Any, w: Any, *bias: jax.Array) -> jax.Array:

@@ -128,8 +128,8 @@ def test_other_cards_and_versions_go_to_xla(monkeypatch, capability, version, bl
         ((8,), 256, ROW, "xla"),
         ((), 1024, ALONG_ROW, "ffi"),
         ((8,), 256, ALONG_ROW, "xla"),
-        # Where its tiles fill the card, our kernel takes block scales, and a batch in one launch.
-        ((), 4096, ALONG_ROW, "kernel"),
+        ((), 4096, ALONG_ROW, "ffi"),
+        # Where its tiles fill the card, our kernel takes a batch in one launch.
         ((64,), 256, ROW, "kernel"),
         ((64,), 256, ALONG_ROW, "kernel"),
     ],
