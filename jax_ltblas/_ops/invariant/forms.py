@@ -33,6 +33,7 @@ from jax_ltblas._runtime import target as targets
 
 
 def register_forms() -> None:
+    op: Op
     FORMS[MATMUL.primitive] = _dense
     for op in (SCALED_MATMUL, INTEGER_MATMUL, WEIGHT_ONLY, RAGGED_ROWS, SCALED_ROWS):
         FORMS[op.primitive] = functools.partial(_on_kernel, op)

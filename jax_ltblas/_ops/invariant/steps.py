@@ -47,8 +47,8 @@ class Pin(_Linear):
     def reference(self, x: jax.Array) -> list[jax.Array]:
         return [jax_internals.with_weak_type(_pinned(x), x.dtype, jax.typeof(x).weak_type)]
 
-    def jvp(self, primals: Sequence[jax.Array], dots: Sequence[Any], **_: Any) -> Jvp:
-        return [self.on(primals[0])], dots
+    def jvp(self, primals: Sequence[jax.Array], tangents: Sequence[Any], **_: Any) -> Jvp:
+        return [self.on(primals[0])], tangents
 
     def transpose(self, cotangents: Sequence[Any], x: Any, **_: Any) -> Sequence[Any]:
         return cotangents
@@ -76,8 +76,8 @@ class Quotient(_Linear):
     def reference(self, x: jax.Array, divisor: jax.Array) -> list[jax.Array]:
         return [lax.div(x, jnp.where(jnp.isnan(x), x, divisor))]
 
-    def jvp(self, primals: Sequence[jax.Array], dots: Sequence[Any], **_: Any) -> Jvp:
-        return [self.on(*primals)], jvp_of_reference(lambda x, y: [x / y], primals, dots)[1]
+    def jvp(self, primals: Sequence[jax.Array], tangents: Sequence[Any], **_: Any) -> Jvp:
+        return [self.on(*primals)], jvp_of_reference(lambda x, y: [x / y], primals, tangents)[1]
 
     def transpose(self, cotangents: Sequence[Any], x: Any, divisor: Any, **_: Any) -> list[Any]:
         [cotangent] = cotangents
@@ -99,9 +99,9 @@ class ExactSum(_Linear):
         total = _pinned(_sum_in_fixed_point(_pinned(x).astype(F32), axes).astype(x.dtype))
         return [jax_internals.with_weak_type(total, x.dtype, jax.typeof(x).weak_type)]
 
-    def jvp(self, primals: Sequence[jax.Array], dots: Sequence[Any], **params: Any) -> Jvp:
+    def jvp(self, primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Jvp:
         axes = params["axes"]
-        return [self.on(primals[0], axes=axes)], [lax.reduce_sum(dots[0], axes)]
+        return [self.on(primals[0], axes=axes)], [lax.reduce_sum(tangents[0], axes)]
 
     def transpose(self, cotangents: Sequence[Any], x: Any, **params: Any) -> list[Any]:
         [cotangent] = cotangents
@@ -111,7 +111,7 @@ class ExactSum(_Linear):
         sharding = jax_internals.explicit_sharding(x.aval)
         return [lax.broadcast_in_dim(cotangent, x.aval.shape, kept, out_sharding=sharding)]
 
-    def batch(self, axis_data: Any, operands: Any, mapped: Any, **params: Any) -> Batched:
+    def batch(self, axis_data: Any, operands: Any, mapped: Any, **params: Any) -> Batched:  # type: ignore[override]
         [x], [axis], axes = operands, mapped, params["axes"]
         if axis is None:
             return [self.on(x, axes=axes)], [None]
