@@ -44,13 +44,18 @@ def grouped_row(m: int, n: int, k: int, groups: int) -> Row:
     dense = Operand((m, k), BF16), Operand((groups, k, n), BF16, k**-0.5)
     stored, tree = _leaves(quantized, *dense)
     sizes = Operand((groups,), I32, derive=lambda *_: jnp.asarray(group_sizes(m, groups)))
+
+    def ours(_: jax.Array, __: jax.Array, sizes: jax.Array, *leaves: jax.Array) -> jax.Array:
+        x, w = tree.unflatten(leaves)
+        return lt.ragged_dot(x, w, sizes)
+
     return Row(
         f"8-bit experts {m}x{n}x{k} in {groups}, block scales, against our bf16",
         _ONE_PRODUCT,
         (*dense, sizes, *stored),
         2 * m * n * k,
         lambda x, w, sizes, *_: lt.ragged_dot(x, w, sizes, implementation="auto"),
-        lambda _, __, sizes, *leaves: lt.ragged_dot(*tree.unflatten(leaves), sizes),
+        ours,
         without_ffi=_NO_LIBRARY,
     )
 

@@ -25,6 +25,9 @@
 
 constexpr int kClusterBlocks = CLUSTER_M * CLUSTER_N, kBoxesOfB = TILE_N / kBox;
 static_assert(kClusterBlocks <= 2 && kBoxesOfB % B_PARTS == 0);
+// With SHORT_SLAB, A has fewer rows than a slab, and so has its box, as TMA is slow to fill in
+// zeros. The slab's other rows hold anything, and their results are never stored.
+constexpr int kSlabs = SHORT_SLAB ? 1 : kMultipliers;
 // A block is never so many tiles ahead of the other in its cluster.
 constexpr int kMailboxes = 16;
 static_assert(kMailboxes >= STAGES + 2);
@@ -41,7 +44,7 @@ struct Assignment {
 };
 
 struct Shared {
-  Box a[STAGES][kMultipliers], b[STAGES][kBoxesOfB];
+  Box a[STAGES][kSlabs], b[STAGES][kBoxesOfB];
   Epilogue::Staging staging;
   Barrier full[STAGES], empty[STAGES];
   Assignment assignments[STAGES];
@@ -100,9 +103,10 @@ __device__ inline void LoadStage(Shared& shared, int stage, const Operands& oper
   const bool is_second = K_PARTS > 1 && term >= tile.depth / 2;
   if (is_second) term -= tile.depth / 2;
   const int slabs = (tile.row < tile.row_end) + (tile.row + kSlabDistance < tile.row_end);
-  full.ArriveExpecting((slabs + kBoxesOfB) * kBoxBytes);
+  const int slab_bytes = SHORT_SLAB ? tile.row_end * kBoxRowBytes : kBoxBytes;
+  full.ArriveExpecting(slabs * slab_bytes + kBoxesOfB * kBoxBytes);
 #pragma unroll
-  for (int i = 0; i < kMultipliers; ++i) {
+  for (int i = 0; i < kSlabs; ++i) {
     if (i >= slabs || (CLUSTER_N > 1 && i != Rank())) continue;
     LoadOperand<A_ALONG_K, (CLUSTER_N > 1)>(
         shared.a[stage][i], is_second ? operands.second_a : operands.a, tile.a_matrix,

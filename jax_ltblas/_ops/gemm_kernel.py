@@ -236,8 +236,8 @@ def _with_room_for_scales(gemm: Gemm, tiling: Tiling) -> Tiling:
     return tiling._replace(stages=stages if fits else stages - 1)
 
 
-def operand_map(x: Any) -> TensorMap:
-    return TensorMap(with_aligned_rows(x), (1, _BOX, 128 // x.dtype.itemsize), 128)
+def operand_map(x: Any, rows: int = _BOX) -> TensorMap:
+    return TensorMap(with_aligned_rows(x), (1, rows, 128 // x.dtype.itemsize), 128)
 
 
 def result_map(result: Out) -> TensorMap:
@@ -275,6 +275,7 @@ def launch_settings(
         "CLUSTER_ROWS": TILE_M * tiling.cluster_m,
         "CLUSTER_COLUMNS": tiling.tile_n // gemm.b_parts * tiling.cluster_n,
         "DRAWS_TILES": tiling.draws_tiles,
+        "SHORT_SLAB": False,
         "SHARED_BYTES": shared_bytes,
         "RESULT_BYTES": gemm.dtype.itemsize,
         "RESULT_IS_BF16": gemm.dtype == BF16,
@@ -337,8 +338,14 @@ def call_gemm(
     steps = len(a) > 1, len(b) > matrices_of_b, sizes is not None and len(sizes) > 1
     k = 2 * round_up(gemm.k, _BOX) if second else gemm.k
     numbers = gemm.batch, gemm.m, gemm.n, k, *steps, gemm.groups, gemm.all_groups
+    is_plain = gemm.schedule == "Dense" and not second and not gemm.scalings
+    if is_short := is_plain and gemm.a_along_k and gemm.m < _BOX:
+        # The second slab's room holds more stages.
+        stages = tiling.stage_count * tiling.stage_bytes // (tiling.stage_bytes - _BOX_BYTES)
+        defines = {**defines, "SHORT_SLAB": True, "STAGES": stages}
     return GEMM.launch(
-        *map(operand_map, (a, b, *second)),
+        operand_map(a, gemm.m if is_short else _BOX),
+        *map(operand_map, (b, *second)),
         *map(Scaling.stored, gemm.scalings or (), scales),
         result,
         preactivation,

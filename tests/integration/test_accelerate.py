@@ -18,10 +18,10 @@ from jax.experimental import pallas
 from jax.scipy.sparse.linalg import cg
 
 import jax_ltblas as lt
-from jax_ltblas._core import containers
 from jax_ltblas._bench import gpt2
 from jax_ltblas._bench.measure import measure
 from jax_ltblas._bench.report import line
+from jax_ltblas._core import containers
 
 from support.meshes import every_axis_type, make_mesh, put, spec
 from support.numbers import assert_close, normal

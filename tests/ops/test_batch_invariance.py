@@ -33,12 +33,6 @@ def invariantly(place):
     assert (statistics()["launches"] > before) == (place == "gpu")
 
 
-def jit(f):
-    """At the suite's level of zero, LLVM rounds inside a CPU's tanh differently in each kernel."""
-    is_cpu = jax.default_backend() == "cpu"
-    return jax.jit(f, compiler_options={"xla_backend_optimization_level": 2} if is_cpu else None)
-
-
 def assert_same_bits(actual, expected):
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert np.isfinite(wide(expected)).all()
@@ -92,6 +86,7 @@ DENSE = {
 QUANTIZED = {
     "int4": lambda x, a: lt.linear(x, stored(a["w"], "int4", (128, 1)), a["bias"]),
     "int8 weights": lambda x, a: lt.matmul(x, lt.quantize(a["w"], "int8", (None, 1))),
+    "int8 groups": lambda x, a: lt.matmul(x, stored(a["w"], "int8", (128, 1))),
     "int8": lambda x, a: lt.linear(
         by_token(x, "int8"), stored(a["w"], "int8", (None, 1)), a["bias"], activation="silu"
     ),
@@ -131,7 +126,7 @@ def arrays_of(dtype):
     [
         *((name, "bfloat16") for name in CASES),
         *((name, "float32") for name in ("linear", "moe", "losses", "int4")),
-        *((name, "float16") for name in ("linear", "ragged_dot", "int4")),
+        *((name, "float16") for name in ("linear", "ragged_dot", "int4", "int8 groups")),
     ],
 )
 def test_a_row_has_the_same_bits_in_any_batch_and_inside_vmap_and_grad(place, name, dtype):
@@ -145,18 +140,18 @@ def test_a_row_has_the_same_bits_in_any_batch_and_inside_vmap_and_grad(place, na
         return jax.grad(loss, (0, 1), has_aux=True)(x, arrays)
 
     with invariantly(place):
-        whole = np.asarray(jit(f)(x, arrays))
-        assert_same_bits(jit(f)(x[203:204], arrays), whole[203:204])
-        mapped = jit(jax.vmap(f, (0, None)))(x[:26][::-1].reshape(2, 13, K), arrays)
+        whole = np.asarray(jax.jit(f)(x, arrays))
+        assert_same_bits(jax.jit(f)(x[203:204], arrays), whole[203:204])
+        mapped = jax.jit(jax.vmap(f, (0, None)))(x[:26][::-1].reshape(2, 13, K), arrays)
         assert_same_bits(np.concatenate(np.asarray(mapped)), whole[:26][::-1])
         if name not in QUANTIZED:
-            gradients, y = jit(with_gradient)(x[100:140], arrays)
+            gradients, y = jax.jit(with_gradient)(x[100:140], arrays)
             assert_same_bits(y, whole[100:140])
     with cpu():
         limit = TOLERANCES[dtype] if name in DENSE or name == "int4" else 5e-2
-        assert relative_error(whole, wide(jit(f)(x, arrays))) < limit
+        assert relative_error(whole, wide(jax.jit(f)(x, arrays))) < limit
         if name not in QUANTIZED:
-            wanted = jit(with_gradient)(x[100:140], arrays)[0]
+            wanted = jax.jit(with_gradient)(x[100:140], arrays)[0]
             for pair in zip(*map(jax.tree.leaves, (gradients, wanted)), strict=True):
                 assert not pair[1].any() or relative_error(pair[0], wide(pair[1])) < 3 * limit
 
@@ -191,7 +186,7 @@ def test_a_llama_gives_a_sequence_the_same_logits_however_it_is_run(place, dtype
     draw = functools.partial(weight, dtype)
     weights = jax.tree.map(lambda x: draw(*x.shape, seed=x.size % 7), model.weights(dtype))
     tokens = np.random.default_rng(0).integers(model.words, size=(64, model.cache), dtype="int32")
-    step = jit(lt.accelerate(model.logits))
+    step = jax.jit(lt.accelerate(model.logits))
 
     def logits(tokens):
         return np.asarray(step(weights, tokens, model.empty_cache(len(tokens), dtype), 0)[0])
@@ -208,22 +203,22 @@ def test_a_llama_gives_a_sequence_the_same_logits_however_it_is_run(place, dtype
         for position in range(model.cache):
             y, cache = step(weights, tokens[:1, position, None], cache, position)
             assert_same_bits(y[0, 0], alone[position])
-        assert_same_bits(jit(jax.grad(trained, has_aux=True))(weights)[1][0], alone)
+        assert_same_bits(jax.jit(jax.grad(trained, has_aux=True))(weights)[1][0], alone)
         arguments = weights, tokens[:1, :1], cache, 0
         reasons = [each.reason for each in lt.explain(lt.accelerate(model.logits), *arguments)]
         assert not [each for each in reasons if "cannot" in each]
     with cpu():
-        plain = jit(model.logits)(weights, tokens[:1], model.empty_cache(1, dtype), 0)[0][0]
+        plain = jax.jit(model.logits)(weights, tokens[:1], model.empty_cache(1, dtype), 0)[0][0]
         assert relative_error(alone, wide(plain)) < 2 * TOLERANCES[dtype]
 
 
 @places
 @pytest.mark.parametrize("divisor", [1.7, np.linspace(1, 2, 64, dtype="float32")], ids=np.ndim)
 def test_a_divisor_that_the_rows_share_divides_one_row_as_it_does_many(place, divisor):
-    x, f = normal((5, 64)), lt.accelerate(lambda x: x / divisor)
+    x, f = normal((5, 64)), lt.accelerate(lambda x: jnp.divide(x, divisor))
     with cpu() if place == "cpu" else contextlib.nullcontext(), lt.options(batch_invariant=True):
-        whole = np.asarray(jit(f)(x))
-        for way in (f, jit(f), jit(jax.vmap(f))):
+        whole = np.asarray(jax.jit(f)(x))
+        for way in (f, jax.jit(f), jax.jit(jax.vmap(f))):
             assert_same_bits(way(x[3:4]), whole[3:4])
         for result in (whole, jax.linear_transpose(f, x)(x)[0], jax.jvp(f, (x,), (x,))[1]):
             assert relative_error(result, wide(x) / divisor) < 1e-6
@@ -242,8 +237,10 @@ def test_a_function_has_the_same_bits_in_any_kernel(place, shape):
 
     x = abs(normal((len(functions), *shape))) + np.float32(0.01)
     with cpu() if place == "cpu" else contextlib.nullcontext(), lt.options(batch_invariant=True):
-        whole = jit(lt.accelerate(normalised))(list(x))
-        alone = jit(lt.accelerate(lambda x: [f(row) for f, row in zip(functions, x, strict=True)]))
+        whole = jax.jit(lt.accelerate(normalised))(list(x))
+        alone = jax.jit(
+            lt.accelerate(lambda x: [f(row) for f, row in zip(functions, x, strict=True)])
+        )
         for y, bare in zip(whole, map(np.asarray, alone(list(x[:, :8]))), strict=True):
             assert_same_bits(y[:8], bare - bare.max(-1, keepdims=True))
 
@@ -253,7 +250,7 @@ def test_a_function_has_the_same_bits_in_any_kernel(place, shape):
 def test_a_sum_is_accurate_and_ignores_the_order_of_its_terms(terms, size):
     x = np.exp(3 * normal((2, terms))) * np.float32(size / 1e3)
     x[1] *= np.sign(normal((terms,), seed=1))
-    total = jit(functools.partial(EXACT_SUM.on, axes=(1,)))
+    total = jax.jit(functools.partial(EXACT_SUM.on, axes=(1,)))
     assert_same_bits(total(x[:, ::-1]), total(x))
     errors = wide(total(x)) - [math.fsum(row) for row in wide(x)]
     assert (abs(errors) <= 2e-7 * abs(wide(x)).sum(1)).all()
@@ -270,7 +267,7 @@ def test_a_sum_keeps_infinities_nans_and_the_ends_of_the_range():
 def test_a_mesh_changes_no_bits(axis_type):
     mesh, x, w = make_mesh(axis_type), normal((8, 64)), normal((64, 16), seed=1)
     with invariantly("cpu"):
-        f = jit(lambda x, w: lt.linear(x, w, activation="gelu"))
+        f = jax.jit(lambda x, w: lt.linear(x, w, activation="gelu"))
         whole = f(x, w)
         with jax.set_mesh(mesh):
             assert_same_bits(f(put(mesh, x, "x,_"), put(mesh, w, "_,y")), whole)

@@ -57,8 +57,11 @@ def case(schedule, m, n, k, dtype, result):
 @pytest.mark.parametrize("schedule", ["Dense", "RaggedRows", "RaggedSums"])
 @pytest.mark.parametrize(
     "problem",
-    [(333, 328, 200, BF16, F32), (700, 77, 75, F16, F16), (2300, 1032, 520, BF16, BF16)],
-    ids=["f32", "odd", "several tiles a block"],
+    [
+        *((333, 328, 200, BF16, F32), (700, 77, 75, F16, F16), (2300, 1032, 520, BF16, BF16)),
+        (13, 333, 1000, BF16, BF16),
+    ],
+    ids=["f32", "odd", "several tiles a block", "few rows"],
 )
 def test_every_tiling_gives_the_same_right_bits(schedule, problem):
     gemm, arrays, exact = case(schedule, *problem)

@@ -188,7 +188,7 @@ def configs_for(launch: Launch, card: Card | None, keeps_order: bool = False) ->
     few = _few_tilings(launch, _MOST_SHARED_BYTES if is_hopper(card) else _PORTABLE_SHARED_BYTES)
     has_many = is_hopper(card) and not launch.is_flipped
     many = _many_tilings(launch, keeps_order) if has_many else []
-    if keeps_order and (not many or (launch.needs_range and launch.may_round_weights)):
+    if keeps_order and (not many or launch.needs_range):
         raise UnsupportedError("only the kernel for many rows sums in one order")
     rivals = [] if launch.needs_range else many[:1]
     is_few = launch.rows_per_matrix <= MOST_FEW_ROWS and not keeps_order
