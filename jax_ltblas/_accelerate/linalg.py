@@ -24,6 +24,12 @@ from jax_ltblas._ops.linalg.spectral import EIGH, SVD, decompose
 
 # These are the counts of operands and of results of the calls that are taken whole.
 _ARITIES = {"inv": (1, 1), "cholesky": (1, 1), "solve": (2, 1), "det": (1, 1), "slogdet": (1, 2)}
+_OPERATIONS: dict[str, Any] = {
+    "lu": LU,
+    "eigh": EIGH,
+    "svd": SVD,
+    "triangular_solve": TRIANGULAR_SOLVE,
+}
 
 
 def with_linalg_routed(equations: Sequence[JaxprEqn], options: Options) -> list[JaxprEqn]:
@@ -76,16 +82,24 @@ def _for_primitive(call: JaxprEqn, options: Options) -> Function | None:
     if primitive is linalg.cholesky_p:
         # The primitive reads only the lower triangle.
         return lambda a: [factor(a, False, False, options)]
-    ops = {linalg.lu_p: LU, linalg.eigh_p: EIGH, linalg.svd_p: SVD}
-    op = TRIANGULAR_SOLVE if primitive is linalg.triangular_solve_p else ops.get(primitive)
-    a: Any = op and call.invars[0].aval
-    # A caller who names an algorithm gets it.
-    if not op or op.obstacle(a) or params.get("subset_by_index") or params.get("algorithm"):
+    if why_no_factorisation(call):
         return None
+    op = _OPERATIONS[primitive.name]
     if op is TRIANGULAR_SOLVE:
         return lambda a, b: [substitute(a, b, options, **params)]
     if op is EIGH:
         return lambda a: EIGH(a, options=options, lower=params["lower"], symmetrize=False)
     if op is SVD:
         return lambda a: decompose(a, options, params["full_matrices"], params["compute_uv"])
-    return functools.partial(LU, options=options) if a.shape[-2] == a.shape[-1] else None
+    return functools.partial(LU, options=options)
+
+
+def why_no_factorisation(call: Any) -> str | None:
+    if (op := _OPERATIONS.get(call.primitive.name)) is None:
+        return "this package has no such operation for these types"
+    if call.params.get("subset_by_index") or call.params.get("algorithm"):
+        return "it names an algorithm or a subset"
+    a = call.invars[0].aval
+    return (
+        "its matrices are not square" if op is LU and a.shape[-2] != a.shape[-1] else op.obstacle(a)
+    )

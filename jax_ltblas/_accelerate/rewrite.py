@@ -6,11 +6,14 @@ from typing import ParamSpec, TypeVar
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jax_ltblas._accelerate.linalg import with_linalg_routed
+from jax_ltblas._accelerate.linalg import why_no_factorisation, with_linalg_routed
 from jax_ltblas._accelerate.losses import with_heads_exposed, with_losses_fused
+from jax_ltblas._accelerate.matching import belongs_to_xla
 from jax_ltblas._accelerate.mlps import with_mlps_fused
 from jax_ltblas._accelerate.nnx import call_with_updates
 from jax_ltblas._accelerate.products import with_products_routed, with_ragged_routed
+from jax_ltblas._autotune.recorder import is_recording
+from jax_ltblas._core import leftovers
 from jax_ltblas._core.options import resolve_options
 from jax_ltblas._core.rewriting import Rewrite, run_rewritten
 from jax_ltblas._op.op import takes_reference
@@ -56,7 +59,20 @@ def _accelerated(rewrite: Rewrite, program: Jaxpr) -> list[JaxprEqn]:
     equations = rewrite.within(with_linalg_routed(equations, options))
     for with_fused in (with_mlps_fused, with_losses_fused) if fuses else ():
         equations = with_fused(equations, program.outvars, options.without_library_demands, remarks)
-    return with_products_routed(equations, program.outvars, options, remarks)
+    equations = with_products_routed(equations, program.outvars, options, remarks)
+    return list(map(_marked_if_left, equations)) if is_recording() else equations
+
+
+def _marked_if_left(equation: JaxprEqn) -> JaxprEqn:
+    if equation.primitive.name not in leftovers.PRIMITIVES:
+        return equation
+    if belongs_to_xla(equation):
+        cause = "it is offloaded, or its arrays are reduced or unreduced"
+    elif "dot_general" in equation.primitive.name:
+        cause = "no library and no kernel of ours has these types and settings"
+    else:
+        cause = why_no_factorisation(equation) or "our kernels lack its type"
+    return leftovers.marked(equation, cause)
 
 
 def _steadied(rewrite: Rewrite, program: Jaxpr) -> list[JaxprEqn]:

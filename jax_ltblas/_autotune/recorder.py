@@ -1,8 +1,8 @@
 """`explain`, and the recorder of what a function's lowering rules meet and choose."""
 
+import contextlib
 import contextvars
 import dataclasses
-import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
@@ -12,9 +12,11 @@ import numpy as np
 from jax_ltblas._autotune.candidates import Problem
 from jax_ltblas._autotune.surroundings import Surroundings
 from jax_ltblas._core import invariance, jax_internals
+from jax_ltblas._core.closures import with_own_models
+from jax_ltblas._core.leftovers import leftovers
 from jax_ltblas._core.options import resolve_options
 from jax_ltblas._core.reports import NO_OPERATIONS, Report
-from jax_ltblas._runtime.target import Target
+from jax_ltblas._runtime.target import Target, assuming
 
 if TYPE_CHECKING:
     from jax_ltblas._op.op import Op
@@ -74,14 +76,12 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
 
 
-def _for_this_trace(f: Callable[..., Any]) -> Callable[..., Any]:
-    """Clones an NNX model, which can update its state only in the trace that built it."""
-    nnx = sys.modules.get("flax.nnx")
-    return nnx.clone(f) if nnx is not None and isinstance(f, nnx.Module) else f
-
-
 def record(
-    recording: Recording, f: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None
+    recording: Recording,
+    f: Callable[..., Any],
+    args: Any,
+    kwargs: Mapping[str, Any] | None,
+    gpu: str | None = None,
 ) -> jax.stages.Lowered:
     """Lowers `f` and fills the recording. Arguments other than arrays and shapes are static."""
     leaves, structure = jax.tree.flatten((args, dict(kwargs or {})))
@@ -91,7 +91,7 @@ def record(
         supply = iter(arrays)
         filled = [next(supply) if _is_array(leaf) else leaf for leaf in leaves]
         positional, keywords = jax.tree.unflatten(structure, filled)
-        return list(filter(_is_array, jax.tree.leaves(_for_this_trace(f)(*positional, **keywords))))
+        return list(filter(_is_array, jax.tree.leaves(with_own_models(f)(*positional, **keywords))))
 
     if reason := jax_internals.why_no_primitives():
         recording.explanations.append(Explanation("every operation", "xla", reason))
@@ -99,14 +99,21 @@ def record(
     try:
         with _mode("uses" if recording.collects_call_sites else "decisions"):
             traced = jax.jit(of_arrays).trace(*filter(_is_array, leaves))
-            lowered = traced.lower()
+            with contextlib.nullcontext() if gpu is None else assuming(gpu):
+                lowered = traced.lower(lowering_platforms=None if gpu is None else ("cuda",))
     finally:
         _current.reset(token)
     program = traced.jaxpr.jaxpr
+    recording.explanations += [Explanation(step, "xla", why) for step, why in leftovers(program)]
     if resolve_options(None).batch_invariant or invariance.is_asked_for(program):
         doubts = invariance.doubts(program)
         recording.explanations += [Explanation(steps, "xla", cause) for steps, cause in doubts]
     if recording.unpartitioned:
+        if gpu is not None:
+            raise ValueError(
+                f"each device's share of the {recording.unpartitioned[0]} is known only by "
+                "compiling for the devices: with gpu=, give one device's arrays, or use shard_map"
+            )
         if not jax_internals.knows_its_devices(lowered):
             raise ValueError(
                 f"each device's share of the {recording.unpartitioned[0]} is known only by "
@@ -117,12 +124,17 @@ def record(
 
 
 def explain(
-    f: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None = None
+    f: Callable[..., Any],
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    gpu: str | None = None,
 ) -> Report[Explanation]:
     """Reports each distinct problem in `f(*args, **kwargs)`, what will run it, and why.
 
     `f` is lowered, not run. Arrays may be `jax.ShapeDtypeStruct`s; other arguments are static.
-    For the problems of a gradient, pass `jax.grad(f)`.
+    For the problems of a gradient, pass `jax.grad(f)`. The report also has the products and
+    factorisations that `accelerate` leaves to XLA. With a `gpu` such as `"H100"`, it answers for
+    that card on any machine.
 
     Returns:
         A sequence that prints as a table, and has `.as_dicts()`. Each entry has `.problem`,
@@ -130,6 +142,6 @@ def explain(
         forced implementation would raise, or `"missing"` where `on_miss="error"` would.
     """
     recording = Recording(collects_call_sites=False)
-    record(recording, f, args, kwargs)
+    record(recording, f, args, kwargs, gpu)
     explanations = dict.fromkeys(recording.explanations)
     return Report(explanations, "" if explanations else NO_OPERATIONS)

@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 
 from jax_ltblas._core.errors import UnsupportedError
-from jax_ltblas._core.jaxprs import Graph, without_dead
-from jax_ltblas._core.rewriting import HOLDERS
+from jax_ltblas._core.jaxprs import Graph
+from jax_ltblas._core.rewriting import steps_of
 
 # These round once, and alike in any type that is wide enough and on any processor.
 ARITHMETIC = frozenset({"add", "add_any", "sub", "mul", "convert_element_type"})
@@ -59,29 +59,18 @@ def widens(equation: JaxprEqn) -> bool:
 
 
 def is_asked_for(program: Jaxpr) -> bool:
-    return any(_is_invariant(equation) for equation, _ in _steps(program))
+    return any(_is_invariant(equation) for equation, _ in steps_of(program))
 
 
 def doubts(program: Jaxpr) -> Iterator[tuple[str, str]]:
     """Yields the steps whose bits may depend on the batch, by kind, and why."""
     counts = collections.defaultdict[str, collections.Counter[str]](collections.Counter)
-    for equation, graph in _steps(program):
+    for equation, graph in steps_of(program):
         if cause := _doubt(equation, graph):
             counts[cause][equation.primitive.name] += 1
     for cause, names in counts.items():
         steps = ", ".join(f"{name} ({count})" for name, count in names.items())
         yield steps, f"batch_invariant=True cannot vouch for this: {cause}"
-
-
-def _steps(program: Jaxpr) -> Iterator[tuple[JaxprEqn, Graph]]:
-    live = without_dead(program.eqns, program.outvars)
-    graph = Graph(live, program.outvars)
-    for equation in live:
-        if equation.primitive.name in HOLDERS:
-            for inner in jaxprs_in_params(equation.params):
-                yield from _steps(inner)
-        else:
-            yield equation, graph
 
 
 def _is_invariant(equation: JaxprEqn) -> bool:

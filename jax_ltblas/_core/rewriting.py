@@ -2,22 +2,23 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax.extend import linear_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jax_ltblas._core import jax_internals
 from jax_ltblas._core.containers import found_in, replaced_in, restoring_on_failure
+from jax_ltblas._core.jaxprs import Graph, without_dead
 from jax_ltblas._core.options import Options
 
 T = TypeVar("T")
 
 # Other primitives hold programs too, as a Pallas kernel does, but XLA does not run those as such.
-HOLDERS = frozenset(
+_HOLDERS = frozenset(
     {
         *("jit", "closed_call", "call", "remat2", "shard_map"),
         *("scan", "while", "cond", "custom_jvp_call", "custom_vjp_call", "custom_linear_solve"),
@@ -36,6 +37,18 @@ class Rewrite(NamedTuple):
 
 # This cache lets an inner `jit` be rewritten and compiled only once. None stands for no change.
 _rewritten = weakref.WeakKeyDictionary[Any, dict[Rewrite, Any]]()
+
+
+def steps_of(program: Jaxpr) -> Iterator[tuple[JaxprEqn, Graph]]:
+    """Yields the live equations at every depth, each with the graph of its own program."""
+    live = without_dead(program.eqns, program.outvars)
+    graph = Graph(live, program.outvars)
+    for equation in live:
+        if equation.primitive.name in _HOLDERS:
+            for inner in jaxprs_in_params(equation.params):
+                yield from steps_of(inner)
+        else:
+            yield equation, graph
 
 
 def run_rewritten(rewrite: Rewrite, function: Callable[[], T], reachable: Any = ()) -> T:
@@ -97,7 +110,7 @@ def _remembered(value: Any, rewrite: Rewrite) -> Any:
 
 
 def _with_programs_rewritten(equation: JaxprEqn, rewrite: Rewrite) -> JaxprEqn:
-    if equation.primitive.name not in HOLDERS or jax_internals.is_offloaded(equation):
+    if equation.primitive.name not in _HOLDERS or jax_internals.is_offloaded(equation):
         return equation
     if (context := jax_internals.inside(equation)) is None:
         return equation

@@ -1,6 +1,8 @@
 """The card that a program is being lowered for."""
 
-from collections.abc import Sequence
+import contextlib
+import contextvars
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jax_ltblas._core import jax_internals
@@ -19,8 +21,27 @@ class Target(NamedTuple):
         return getattr(self.gpu, "core_count", 132)
 
 
+_CAPABILITIES = {"A100": (8, 0), "L40S": (8, 9), "H100": (9, 0), "H200": (9, 0), "B200": (10, 0)}
+_assumed = contextvars.ContextVar[Target | None]("assumed", default=None)
+
+
+@contextlib.contextmanager
+def assuming(name: str) -> Iterator[None]:
+    """Lowers for a model of card. If this machine has one, its libraries and tables have a say."""
+    if not isinstance(name, str) or (model := name.upper()) not in _CAPABILITIES:
+        raise ValueError(f"gpu must be one of {', '.join(map(repr, _CAPABILITIES))}, not {name!r}")
+    gpu = next((each for each in local_gpus() if model in each.device_kind.upper()), None)
+    token = _assumed.set(Target(card_of(gpu) if gpu else Card(model, _CAPABILITIES[model]), gpu))
+    try:
+        yield
+    finally:
+        _assumed.reset(token)
+
+
 def current_target(primitive: Any) -> Target:
     """The primitive's lowering rule calls this. Raises UnsupportedError."""
+    if assumed := _assumed.get():
+        return assumed
     gpus = local_gpus()
     if _differ(gpus):
         jax_internals.lower_anew_for_each_device(primitive)
