@@ -40,6 +40,8 @@ def a_layer(name: str) -> int:
     return int(name.removeprefix("scan of ").split()[0])
 
 
+# Where these rows leave XLA, they run on our kernels, which `lt.explain` then calls "ffi".
+WITHOUT_LIBRARY = "group norm|(bf16 by )?int8 .* scales"
 TIMES = "XLA", '`"ffi"`', "Default"
 USUAL = *TIMES, "Default runs on", "PyTorch"
 TABLES = {
@@ -105,9 +107,9 @@ HEADLINES = {
         "scan of .* 4096, 16 tokens, fp8 .*",
     ],
     "ResNet-50 training step with `lt.nnx`, against Flax": ["ResNet-50 .*"],
-    "Llama-3-8B layer against bf16: training in FP8; forward with 2:4 FP8 weights and fast sums": [
+    "Llama-3-8B layer against bf16: training in FP8; forward with 2:4 FP8 weights": [
         "Llama.* 1x8192 .* fp8_row .*",
-        "Llama.* 1x8192 .* fast sums .*",
+        "Llama.* 1x8192 .* sparse fp8 against .*",
     ],
     "Batch norm and ReLU with gradient, ResNet-50's shapes, against Flax's formula": [
         r"batch norm bf16 \S+ and gradient"
@@ -168,7 +170,8 @@ def time_of(candidate: str) -> Callable[[Result, Table], str]:
 
 
 def runners(result: Result, table: Table) -> str:
-    words = {"xla": "XLA", "ffi": table.library, "kernel": "our kernel"}
+    library = "our kernel" if re.match(WITHOUT_LIBRARY, result["name"]) else table.library
+    words = {"xla": "XLA", "ffi": library, "kernel": "our kernel"}
     return " and ".join(words.get(each, each) for each in result["default_runs_on"].split("+"))
 
 

@@ -37,7 +37,7 @@ HEADLINE_NAMES = (
     "GPT-2 step, vocabulary 50257",
     "ResNet-50 step, batch 128",
     "Llama-3-8B layer, 1x8192 tokens and gradient, fp8_row against bf16",
-    "Llama-3-8B layer, 1x8192 tokens, sparse fp8 fast sums against bf16",
+    "Llama-3-8B layer, 1x8192 tokens, sparse fp8 against bf16",
     "scan of 8 layers of width 4096, 16 tokens",
 )
 
