@@ -59,7 +59,13 @@ def on_stacks(file, dtype, group, stacks=1, extra_bytes=0, **defines):
 def on_gemm(file, *flags, **epilogue):
     flags += "IS_BF16", "A_ALONG_K", "B_ALONG_K", "RESULT_IS_BF16", "DRAWS_TILES", "CLUSTER_N"
     tiling = {"TILE_N": 64, "B_PARTS": 1, "K_PARTS": 1, "CLUSTER_ROWS": 256, "CLUSTER_COLUMNS": 64}
-    sizes = {"STAGES": 2, "CLUSTER_M": 2, "RESULT_BYTES": 2, "SHARED_BYTES": 2**17}
+    sizes = {
+        "STAGES": 2,
+        "SHORT_SLAB": file == "gemm.cu",
+        "CLUSTER_M": 2,
+        "RESULT_BYTES": 2,
+        "SHARED_BYTES": 2**17,
+    }
     absent = dict.fromkeys(("STORES_BOXES", "ACCUMULATES", "HAS_BIAS", "KEEPS_PREACTIVATION"), 0)
     defines = absent | dict.fromkeys(flags, 1) | tiling | sizes | epilogue
     return own(file, SCHEDULE="Dense", ACTIVATION="Gelu", **defines)

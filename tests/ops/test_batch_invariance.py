@@ -33,6 +33,12 @@ def invariantly(place):
     assert (statistics()["launches"] > before) == (place == "gpu")
 
 
+def optimised(f):
+    """At the suite's level of zero, LLVM rounds inside a CPU's tanh differently in each kernel."""
+    is_cpu = jax.default_backend() == "cpu"
+    return jax.jit(f, compiler_options={"xla_backend_optimization_level": 2} if is_cpu else None)
+
+
 def assert_same_bits(actual, expected):
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert np.isfinite(wide(expected)).all()
@@ -140,12 +146,12 @@ def test_a_row_has_the_same_bits_in_any_batch_and_inside_vmap_and_grad(place, na
         return jax.grad(loss, (0, 1), has_aux=True)(x, arrays)
 
     with invariantly(place):
-        whole = np.asarray(jax.jit(f)(x, arrays))
-        assert_same_bits(jax.jit(f)(x[203:204], arrays), whole[203:204])
-        mapped = jax.jit(jax.vmap(f, (0, None)))(x[:26][::-1].reshape(2, 13, K), arrays)
+        whole = np.asarray(optimised(f)(x, arrays))
+        assert_same_bits(optimised(f)(x[203:204], arrays), whole[203:204])
+        mapped = optimised(jax.vmap(f, (0, None)))(x[:26][::-1].reshape(2, 13, K), arrays)
         assert_same_bits(np.concatenate(np.asarray(mapped)), whole[:26][::-1])
         if name not in QUANTIZED:
-            gradients, y = jax.jit(with_gradient)(x[100:140], arrays)
+            gradients, y = optimised(with_gradient)(x[100:140], arrays)
             assert_same_bits(y, whole[100:140])
     with cpu():
         limit = TOLERANCES[dtype] if name in DENSE or name == "int4" else 5e-2
