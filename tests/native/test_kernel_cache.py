@@ -61,7 +61,7 @@ def on_gemm(file, *flags, **epilogue):
     tiling = {"TILE_N": 64, "B_PARTS": 1, "K_PARTS": 1, "CLUSTER_ROWS": 256, "CLUSTER_COLUMNS": 64}
     sizes = {
         "STAGES": 2,
-        "SHORT_SLAB": file == "gemm.cu",
+        "SHORT_SLAB": int(file == "gemm.cu"),
         "CLUSTER_M": 2,
         "RESULT_BYTES": 2,
         "SHARED_BYTES": 2**17,
