@@ -52,6 +52,8 @@ class Candidate(NamedTuple):
     # The handler touches these arrays with no copy in between, so XLA cannot fuse their neighbours
     # into anything. Arrays are numbered through the operands and then the results.
     direct_arrays: frozenset[int] = frozenset()
+    # This does what `run` does, but takes two arrays in place of the first operand, their sum.
+    run_on_sum: Computation | None = None
 
 
 REFERENCE = Candidate("xla", {}, "plain JAX")

@@ -176,7 +176,6 @@ struct Finishing {
       WriteSums(arrays.parts[part], totals[part]);
   }
 
-  // Only a dense product has a bias, and its sums beyond the last row are zeros.
   __device__ __forceinline__ void GoBack(int turn, Eight given, const uint4* preactivations,
                                          Eight* totals) const {
     const Eight first(preactivations[0]), second(preactivations[kParts - 1]);
@@ -193,7 +192,9 @@ struct Finishing {
       StoreIf(Has(turn), At(arrays.parts[part].cotangent, part, RowOf(turn)),
               cotangents[part].Rounded());
 #pragma unroll
-      for (int i = 0; i < 8 && HAS_BIAS; ++i) totals[part].values[i] += cotangents[part].values[i];
+      for (int i = 0; i < 8 && HAS_BIAS; ++i) {
+        if (RowOf(turn) <= last_row) totals[part].values[i] += cotangents[part].values[i];
+      }
     }
   }
 

@@ -4,6 +4,9 @@
 // stage goes from the elements to the elements. Otherwise one stage writes each slab's sums and
 // another merges them, so no block ever waits for another. GROUP_SIZE neighbouring channels share
 // their statistics. norm_tiles.cuh has the other sizes.
+//
+// With HAS_ADDEND, the cotangent is the sum of two arrays. The stage that sums then also writes it,
+// taken back through the activation. With BLENDS, a forward pass also updates running moments.
 
 #include "norm_sums.cuh"
 #include "norm_tiles.cuh"
@@ -19,6 +22,7 @@ enum Extra { kNothing, kResidual, kResult, kBits };
 constexpr bool kSums = SOURCE == kElements, kApplies = TARGET == kElements;
 constexpr bool kHasExtraPack =
     IS_BACKWARD ? EXTRA == kResidual || EXTRA == kResult : EXTRA != kNothing && kApplies;
+static_assert(!HAS_ADDEND || (EXTRA == kBits && kSums && !kApplies));
 static_assert(IS_BACKWARD || EXTRA != kBits || (PACK == 8 && !kIsRagged));
 
 #if IS_BACKWARD
@@ -33,7 +37,7 @@ struct Coefficients {
 
 // What a thread has loaded of one pack.
 struct Loaded {
-  Pack x, dy, extra;
+  Pack x, dy, addend, extra;
   unsigned bits, counted;
 };
 
@@ -94,12 +98,14 @@ __device__ inline void Add(Pull (&sums)[kOwn], const Loaded& loaded, unsigned ow
 // totals that a forward pass gives are the mean, the variance, and the inverse deviation or, if it
 // ends there, the count. `count` is the number of values that share their statistics.
 extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
-    ltblas_norm(const Result* x, const Result* dy, const void* extra, const unsigned char* mask,
-                const float* scale, const float* bias, const float* mean, const float* spread,
-                const float* shift, const float* slope, const Sums* slabs_in, Sums* slabs_out,
-                Result* result, void* extra_result, float* first_total, float* second_total,
-                float* third_total, int rows, int channels, int slab_count, float count,
-                float epsilon) {
+    ltblas_norm(const Result* x, const Result* dy, const Result* addend, const void* extra,
+                const unsigned char* mask, const float* scale, const float* bias, const float* mean,
+                const float* spread, const float* shift, const float* slope,
+                const float* running_mean, const float* running_variance, const Sums* slabs_in,
+                Sums* slabs_out, Result* result, void* extra_result, float* first_total,
+                float* second_total, float* third_total, float* new_mean, float* new_variance,
+                int rows, int channels, int slab_count, float count, float epsilon,
+                float running_weight, float mean_weight, float variance_weight) {
   extern __shared__ uint4 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Tile tile(rows, channels);
@@ -114,7 +120,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
       if (!place.owned) continue;
       constexpr bool kIsLastUse = kApplies && !kSums;
       into[u].x.Load<kIsLastUse>(x, place.pack);
-      if (IS_BACKWARD) into[u].dy.Load<kIsLastUse>(dy, place.pack);
+      if (IS_BACKWARD) into[u].dy.Load<kIsLastUse || HAS_ADDEND>(dy, place.pack);
+      if (HAS_ADDEND) into[u].addend.Load<true>(addend, place.pack);
       if (kHasExtraPack)
         into[u].extra.Load<kIsLastUse>(static_cast<const Result*>(extra), place.pack);
       if (IS_BACKWARD && EXTRA == kBits) {
@@ -145,6 +152,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
     mine.inverse = IS_BACKWARD ? spread[index] : rsqrtf(spread[index] + epsilon);
     mine.gain = own_scale * mine.inverse;
   }
+  const float old_mean = BLENDS ? running_mean[index] : 0;
+  const float old_variance = BLENDS ? running_variance[index] : 0;
   if (IS_BACKWARD && SOURCE == kTotals) mine.shift = shift[index], mine.slope = slope[index];
 
   Sums total{};
@@ -157,8 +166,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
       if (turn + 1 < turns) load(next, turn + 1);
 #pragma unroll
       for (int u = 0; u < AHEAD; ++u) {
-        const unsigned owned = tile.At(turn * AHEAD + u).owned;
-        if (owned) Add(sums, now[u], owned, u == 0, own);
+        const Place place = tile.At(turn * AHEAD + u);
+        if (!place.owned) continue;
+        if (HAS_ADDEND) {
+          float both[PACK];
+#pragma unroll
+          for (int i = 0; i < PACK; ++i)
+            both[i] = now[u].bits >> i & 1 ? now[u].dy[i] + now[u].addend[i] : 0;
+          now[u].dy = Pack::Rounding(both);
+          now[u].dy.Store<false>(static_cast<Result*>(extra_result), place.pack, place.owned);
+        }
+        Add(sums, now[u], place.owned, u == 0, own);
       }
 #if !IS_BACKWARD
       // With no mask, the pivot is then always the mean of half the values or more.
@@ -203,6 +221,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
     if (is_writer && blockIdx.y == 0) {
       first_total[index] = mine.mean, second_total[index] = variance;
       third_total[index] = kApplies ? mine.inverse : total.count;
+      if (BLENDS) {
+        new_mean[index] = running_weight * old_mean + mean_weight * mine.mean;
+        new_variance[index] = running_weight * old_variance + variance_weight * variance;
+      }
     }
 #endif
   }
@@ -236,9 +258,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
             values[i] = Activated(before), positive |= (before > 0) << i;
           }
         }
-        Store(result, place.pack, place.owned, values);
+        Pack::Rounding(values).Store<STREAMS>(result, place.pack, place.owned);
         if (IS_BACKWARD && EXTRA != kNothing)
-          Store(static_cast<Result*>(extra_result), place.pack, place.owned, cotangents);
+          Pack::Rounding(cotangents)
+              .Store<true>(static_cast<Result*>(extra_result), place.pack, place.owned);
         if (!IS_BACKWARD && EXTRA == kBits)
           static_cast<unsigned char*>(extra_result)[place.pack] = positive;
       }

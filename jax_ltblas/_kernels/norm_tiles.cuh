@@ -52,38 +52,42 @@ struct Pack {
     return Widen(Element(i));
   }
 
+  __device__ static Pack Rounding(const float (&values)[PACK]) {
+    Pack pack;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      const float pair[] = {values[i * kPerWord], values[min(i * kPerWord + 1, PACK - 1)]};
+      pack.words[i] = Word(pair);
+    }
+    return pack;
+  }
+
+  // Stores the elements whose bit is set in `owned`. What this pass will not read again should not
+  // push x out of the cache.
+  template <bool kIsLastUse>
+  __device__ void Store(Result* array, long long pack, unsigned owned) const {
+    Result* const to = array + pack * PACK;
+    if (PACK == 1 || (kIsRagged && owned != kWholePack)) {
+#pragma unroll
+      for (int i = 0; i < PACK; ++i) {
+        if (owned >> i & 1) to[i] = Element(i);
+      }
+    } else if constexpr (kBytes >= 16) {
+#pragma unroll
+      for (int i = 0; i < kWords; i += 4) {
+        uint4* const part = reinterpret_cast<uint4*>(to) + i / 4;
+        const uint4 four{words[i], words[i + 1], words[i + 2], words[i + 3]};
+        kIsLastUse ? __stcs(part, four) : void(*part = four);
+      }
+    } else if constexpr (kBytes == 8) {
+      *reinterpret_cast<uint2*>(to) = {words[0], words[kWords - 1]};
+    } else {
+      *reinterpret_cast<unsigned*>(to) = words[0];
+    }
+  }
+
   unsigned words[kWords];
 };
-
-// Rounds the values, and stores those whose bit is set in `owned`.
-__device__ inline void Store(Result* array, long long place, unsigned owned,
-                             const float (&values)[PACK]) {
-  Pack pack;
-#pragma unroll
-  for (int i = 0; i < Pack::kWords; ++i) {
-    const float pair[] = {values[i * kPerWord], values[min(i * kPerWord + 1, PACK - 1)]};
-    pack.words[i] = Word(pair);
-  }
-  Result* const to = array + place * PACK;
-  const unsigned* const words = pack.words;
-  if (PACK == 1 || (kIsRagged && owned != kWholePack)) {
-#pragma unroll
-    for (int i = 0; i < PACK; ++i) {
-      if (owned >> i & 1) to[i] = pack.Element(i);
-    }
-  } else if constexpr (Pack::kBytes >= 16) {
-#pragma unroll
-    for (int i = 0; i < Pack::kWords; i += 4) {
-      const uint4 four{words[i], words[i + 1], words[i + 2], words[i + 3]};
-      // The hint keeps the result from pushing x out of the cache.
-      __stcs(reinterpret_cast<uint4*>(to) + i / 4, four);
-    }
-  } else if constexpr (Pack::kBytes == 8) {
-    *reinterpret_cast<uint2*>(to) = {words[0], words[Pack::kWords - 1]};
-  } else {
-    *reinterpret_cast<unsigned*>(to) = words[0];
-  }
-}
 
 struct Place {
   // This counts packs from the array's start.
@@ -122,9 +126,10 @@ class Tile {
   __device__ int Steps() const { return steps_; }
 
   __device__ Place At(int step) const {
-    const unsigned unit = (step * gridDim.y + blockIdx.y) * kRowLanes + RowLane();
+    const unsigned count = (step * gridDim.y + blockIdx.y) * kRowLanes + RowLane();
+    const unsigned unit = MIRRORS ? units_ - 1 - count : count;
     const long long row = 1ll * item_ * rows_ + (IS_LONG ? unit / kExtentPacks : unit);
-    const unsigned owned = unit < units_ ? kWholePack : 0;
+    const unsigned owned = count < units_ ? kWholePack : 0;
     if (!IS_LONG) {
       const long long pitch = 1ll * channels_ * (EXTENT * FOLD) / PACK;
       return {row * pitch + (1ll * first_ / TILE * kLanes + Lane()), owned, row * (EXTENT * FOLD)};

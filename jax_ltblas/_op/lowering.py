@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from jax_ltblas._autotune.candidates import Computation
+from jax_ltblas._autotune.candidates import Candidate
 from jax_ltblas._autotune.lookup import Choice, choose_for_any_size
 from jax_ltblas._core import jax_internals
 from jax_ltblas._core.dtypes import allowing
@@ -23,6 +23,7 @@ from jax_ltblas._op.origins import (
     is_donated,
     is_widened_fp8,
     look_through_transposes,
+    stored_terms,
 )
 from jax_ltblas._op.partitioning.partitioner import Partitioner
 from jax_ltblas._op.selector import Selector
@@ -98,7 +99,7 @@ def lower(
     choice = selector.settle(problem, choose)
     with allowing(*ctx.avals_in, *ctx.avals_out):
         if choice and choice.candidate.run:
-            return _lower_on_one_device(op, ctx, choice.candidate.run, values, stored)
+            return _lower_on_one_device(op, ctx, choice.candidate, values, stored)
         return lower_whole(*values)
 
 
@@ -126,22 +127,23 @@ def _reason_for_xla(ctx: RuleContext, implementation: str) -> str | None:
 def _lower_on_one_device(
     op: "Op",
     ctx: RuleContext,
-    run: Computation,
+    candidate: Candidate,
     values: Sequence[ir.Value],
     stored: Sequence[Stored],
 ) -> Sequence[ir.Value]:
     """Lowers `run` on unsharded types: whatever the mesh, each device holds its operands whole."""
-    operands, shapes = list(values), [aval.shape for aval in ctx.avals_in]
+    run: Any = candidate.run
+    operands, types = list(values), [(aval.shape, aval.dtype) for aval in ctx.avals_in]
     for index in op.stored_operands:
-        operands[index], shapes[index] = stored[index].value, stored[index].shape(shapes[index])
+        shape, dtype = types[index]
+        operands[index], types[index] = stored[index].value, (stored[index].shape(shape), dtype)
+    if candidate.run_on_sum and (terms := stored_terms(values[0])):
+        run, operands[:1], types[:1] = candidate.run_on_sum, terms, types[:1] * 2
 
     def shaped(*arrays: jax.Array) -> list[jax.Array]:
         results = zip(run(*arrays), ctx.avals_out, strict=True)
         return [x.reshape(aval.shape) for x, aval in results]
 
     with jax_internals.without_mesh():
-        unsharded = [
-            jax.core.ShapedArray(shape, aval.dtype)
-            for shape, aval in zip(shapes, ctx.avals_in, strict=True)
-        ]
+        unsharded = [jax.core.ShapedArray(*each) for each in types]
         return mlir.lower_fun(shaped)(ctx.replace(avals_in=unsharded), *operands)

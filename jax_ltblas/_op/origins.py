@@ -9,6 +9,7 @@ from jax_ltblas._core.jax_internals import ir
 from jax_ltblas._op.flow import Value
 
 _DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
+_UNFUSED = ("stablehlo.convolution", "stablehlo.dot_general", "stablehlo.custom_call")
 
 
 class Origin(NamedTuple):
@@ -72,6 +73,24 @@ def _moves_nothing(maker: ir.Operation, result: ir.Value) -> bool:
     elif maker.name not in ("stablehlo.reshape", "sdy.sharding_constraint"):
         return False
     return _long_sizes(maker.operands[0]) == _long_sizes(result)
+
+
+def stored_terms(value: ir.Value) -> list[ir.Value]:
+    """Gives the two arrays whose sum this is, if XLA must write both to memory, or else none."""
+    if _maker_name(value) != "stablehlo.add":
+        return []
+    terms = list(value.owner.operation.operands)
+    return terms if all(map(_is_written, terms)) else []
+
+
+def _maker_name(value: ir.Value) -> str | None:
+    return value.owner.operation.name if isinstance(value, ir.OpResult) else None
+
+
+def _is_written(value: ir.Value) -> bool:
+    while _maker_name(value) == "stablehlo.reshape":
+        value = value.owner.operation.operands[0]
+    return _maker_name(value) in _UNFUSED
 
 
 def belongs_to_caller(value: ir.Value) -> bool:

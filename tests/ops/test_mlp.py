@@ -320,3 +320,13 @@ def test_experts_under_shard_map_and_auto_axes():
 def test_bad_choices(experts, gates, text):
     with pytest.raises((TypeError, ValueError), match=text):
         lt.moe(np.ones((5, 4)), experts, gates, np.ones((3, 4, 8)), np.ones((3, 8, 4)))
+
+
+@pytest.mark.gpu
+def test_an_infinite_gate_in_the_last_row_gives_the_bias_an_infinite_gradient():
+    x, dy = np.ones((2, 9, 8), jnp.float16)
+    x[-1] = 60000
+    ones = np.ones((8, 8), x.dtype)
+    weights = {"w_gate": ones, "w_up": ones / 64, "w_down": ones, "up_bias": ones[0]}
+    step = jax.grad(lambda weights: (lt.mlp(x, **weights, activation="relu") * dy).sum())
+    assert np.isposinf(run("kernel", KERNEL, step, weights)["up_bias"]).all()

@@ -296,15 +296,17 @@ def _replay_exponentials(defines, a, b, statistics, picked, *rest):
     return [x if is_needed is None else jnp.where(is_needed, x, out.aliases) for out, x in pairs]
 
 
-def _replay_norm(defines, x, dy, extra, mask, *rest):
+def _replay_norm(defines, x, dy, addend, extra, mask, *rest):
     """The sums of all slabs travel in the first, as moments or as sums."""
-    *by_channel, slabs_in, slabs_out, y, extra_result, first, second, third = rest[:13]
-    rows, channels, _, count, epsilon = rest[13:]
+    *by_channel, slabs_in, slabs_out, y, extra_result, first, second, third = rest[:15]
+    new_mean, new_variance, rows, channels, _, count, epsilon, *weights = rest[15:]
+    if addend is not None:
+        dy = _array_in(dy) + _array_in(addend)
     outs = [each for each in rest if isinstance(each, Out)]
     columns, size = defines["TILE"] * defines["EXTENT"] * defines["FOLD"], defines["GROUP_SIZE"]
     assert defines["IS_LONG"] or columns % defines["PACK"] == 0
     shape = -1, rows * defines["FOLD"], channels, defines["EXTENT"]
-    scale, bias, mean, spread, shift, slope = (
+    scale, bias, mean, spread, shift, slope, old_mean, old_variance = (
         None if each is None else each.reshape(-1, 1, channels, 1) for each in by_channel
     )
     is_backward, kind, extra = defines["IS_BACKWARD"], defines["EXTRA"], _array_in(extra)
@@ -349,6 +351,8 @@ def _replay_norm(defines, x, dy, extra, mask, *rest):
         found[slabs_out] = jnp.broadcast_to(
             jnp.stack(sums, -1).reshape(-1, 1, len(sums)), slabs_out.shape
         )
+        if addend is not None:
+            found[extra_result] = active
     elif is_backward:
         if shift is None:
             found |= {first: sums[1] * spread, second: sums[0]}
@@ -363,6 +367,9 @@ def _replay_norm(defines, x, dy, extra, mask, *rest):
             spread = in_groups(sums[2] + (sums[1] - mean) ** 2)
         inverse = lax.rsqrt(spread + epsilon)
         found |= {first: mean, second: spread, third: sums[0] if y is None else inverse}
+        if new_mean is not None:
+            found[new_mean] = weights[0] * old_mean + weights[1] * mean
+            found[new_variance] = weights[0] * old_variance + weights[2] * spread
         if y is not None:
             before = (x - mean) * (scale * inverse) + bias + residual
             found[y] = activation(before)

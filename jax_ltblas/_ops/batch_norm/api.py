@@ -18,7 +18,14 @@ from jax_ltblas._core.operands import as_operand, dispatch
 from jax_ltblas._core.options import Implementation, Options, resolve_options
 from jax_ltblas._op.op import takes_reference
 from jax_ltblas._ops.batch_norm.op import infer, infer_under_mask, train
-from jax_ltblas._ops.batch_norm.reference import Axes, Moments, Norm, at_least_one, count_values
+from jax_ltblas._ops.batch_norm.reference import (
+    Axes,
+    Blend,
+    Moments,
+    Norm,
+    at_least_one,
+    count_values,
+)
 from jax_ltblas._ops.batch_norm.steps import Devices, Training, step_options
 
 Activation = Literal["relu", "silu"] | None
@@ -259,6 +266,24 @@ class Call:
             y, mean, variance, count = in_steps(*self._operands, epsilon, *self._fused, *masks)
         return sum(self._added, y), Moments(mean, variance), count
 
+    def can_blend(self, running: Moments, momentum: Any) -> bool:
+        """Says whether a whole pass on one device can update these running moments itself."""
+        x = self.fit.x
+        is_whole = self._options is not None and not self._has_traced_epsilon
+        has_values = isinstance(x.size, int) and x.size > 0
+        is_alike = all(each.dtype == scale_dtype(x.dtype) for each in running)
+        has_mesh = any(not jax.typeof(each).sharding.mesh.empty for each in (x, *running))
+        return is_whole and has_values and is_alike and isinstance(momentum, float) and not has_mesh
+
+    def train_and_blend(
+        self, running: Moments, momentum: float, unbiased: bool
+    ) -> tuple[jax.Array, Moments]:
+        count = count_values(self.fit.x, None, self._norm.axes)
+        factor = count / at_least_one(count - 1) if unbiased else 1.0
+        norm = self._norm.replace(blend=Blend(momentum, 1 - momentum, (1 - momentum) * factor))
+        mean, variance, y, *_ = train(norm, self._options, *self._operands, *self._fused, *running)
+        return sum(self._added, y), Moments(mean, variance)
+
     def infer(self, moments: Moments, obstacle: str | None, mask: Any = None) -> jax.Array:
         mean, variance = moments
         if self._has_traced_epsilon:
@@ -289,6 +314,8 @@ def _batch_norm(
             call.fit.to_channels("running.mean", mean, may_be_wider=True),
             call.fit.to_channels("running.var", variance, may_be_wider=True),
         )
+        if mask is None and devices.axis_name is None and call.can_blend(running, momentum):
+            return call.train_and_blend(running, momentum, unbiased)
     y, batch, count = call.train(mask, devices)
     return y, updated(batch, count, running, momentum, unbiased)
 

@@ -97,10 +97,14 @@ def inference(problem: NormProblem, tiling: Tiling, *operands: jax.Array) -> Arr
 
 
 def forward(problem: NormProblem, tiling: Tiling, *operands: jax.Array) -> Arrays:
-    x, scale, bias, *residual = operands
-    y, bits, totals = _normalised(problem, tiling, residual, x=x, scale=scale, bias=bias)
-    reserve = blank_reserve(x, problem.norm, problem.shape)
-    return [y.reshape(problem.shape), *_by_channel(problem, totals), *bits, *reserve]
+    norm, (x, scale, bias, *rest) = problem.norm, operands
+    residual, running = rest[: norm.has_residual], rest[norm.has_residual :]
+    y, bits, totals = _normalised(
+        problem, tiling, residual, x=x, scale=scale, bias=bias, running=running, blend=norm.blend
+    )
+    mean, variance, inverse, *updated = _by_channel(problem, totals)
+    reserve = blank_reserve(x, norm, problem.shape)
+    return [*updated, y.reshape(problem.shape), mean, variance, inverse, *bits, *reserve]
 
 
 def moments(problem: NormProblem, tiling: Tiling, x: jax.Array, *mask: jax.Array) -> Arrays:
@@ -119,7 +123,14 @@ def _backward_pass(
 
 
 def backward(problem: NormProblem, tiling: Tiling, dy: jax.Array, *saved: jax.Array) -> Arrays:
-    *like_x, dscale, dbias = _backward_pass(problem, tiling, dy, saved).run("Elements", "Elements")
+    return backward_of_sum(problem, tiling, dy, None, *saved)
+
+
+def backward_of_sum(
+    problem: NormProblem, tiling: Tiling, dy: jax.Array, addend: Any, *saved: jax.Array
+) -> Arrays:
+    whole = _backward_pass(problem, tiling, dy, saved, addend=addend)
+    *like_x, dscale, dbias = whole.run("Elements", "Elements")
     dx, *dresidual = (each.reshape(problem.shape) for each in like_x)
     return [dx, *_by_channel(problem, [dscale, dbias]), *dresidual]
 

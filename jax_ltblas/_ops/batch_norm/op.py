@@ -16,6 +16,7 @@ from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._core.jax_internals import ad
 from jax_ltblas._core.options import Options
 from jax_ltblas._op.derivatives import Jvp, with_jvp
+from jax_ltblas._op.op import Batched
 from jax_ltblas._ops.batch_norm import cudnn, kernel, steps, tangents
 from jax_ltblas._ops.batch_norm.base import LEVELS, TOLERANCES, Arrays, NormOp, saved_roles
 from jax_ltblas._ops.batch_norm.cudnn import Arrangement, arrangements_for, workspaces_for
@@ -24,6 +25,7 @@ from jax_ltblas._ops.batch_norm.reference import (
     Norm,
     Saved,
     blank_reserve,
+    blending,
     for_derivative,
     inverse_deviation,
     reference_backward,
@@ -74,7 +76,7 @@ class _Pass(NormOp):
                 workspaces_for(arrangement.call, target.gpu)
             except UnsupportedError as error:
                 raise UnsupportedError(f"cuDNN refuses it on this GPU: {error}") from None
-        run = _step_of(cudnn, problem, arrangement, target.gpu)
+        run = blending(_step_of(cudnn, problem, arrangement, target.gpu), problem.norm)
         direct = _direct_arrays(arrangement)
         return Candidate("ffi", arrangement.config, str(arrangement), run, direct)
 
@@ -92,7 +94,7 @@ class _Pass(NormOp):
         return None
 
     def sample_inputs(self, problem: NormProblem) -> Samples:
-        norm = problem.norm.replace(epsilon=_EPSILON)
+        norm = problem.norm.replace(epsilon=_EPSILON, blend=None)
         array = Operand(problem.shape, problem.dtype, indexes=LEVELS)
         near_one = Operand(problem.channel_shape, scale_dtype(problem.dtype), 0.1, 1.0)
         operands = [array, near_one, near_one._replace(deviation=0.5, mean=-1.0)]
@@ -124,7 +126,8 @@ class _TrainingPass(_Pass):
             kernel.view_of(self.problem(avals, (), norm=norm))
         except UnsupportedError:
             return None
-        return functools.partial(self.in_steps, norm, steps.step_options(bind.keywords["options"]))
+        options = steps.step_options(bind.keywords["options"])
+        return blending(functools.partial(self.in_steps, norm.replace(blend=None), options), norm)
 
     def in_steps(self, norm: Norm, options: Options, *operands: jax.Array) -> Arrays:
         raise NotImplementedError
@@ -162,10 +165,23 @@ class Forward(_TrainingPass):
     step = "forward"
 
     def roles(self, *, norm: Norm, **_: Any) -> tuple[str, str]:
-        return "xcc" + "x" * norm.has_residual, "xccc" + "b" * norm.has_bits
+        running = "cc" if norm.blend else ""
+        return "xcc" + "x" * norm.has_residual + running, running + "xccc" + "b" * norm.has_bits
 
     def reference(self, *operands: jax.Array, norm: Norm) -> Arrays:
-        return reference_forward(*operands, norm=norm)
+        return blending(functools.partial(reference_forward, norm=norm), norm)(*operands)
+
+    def batch(
+        self, axis_data: Any, operands: Arrays, axes: Sequence[int | None], **params: Any
+    ) -> Batched:
+        norm = params["norm"]
+        if norm.blend is None or all(axis is None for axis in axes):
+            return super().batch(axis_data, operands, axes, **params)
+        # Mapped running moments must not make y mapped.
+        plain = params | {"norm": norm.replace(blend=None)}
+        results, places = super().batch(axis_data, operands[:-2], axes[:-2], **plain)
+        blend = jax.vmap(norm.blend, (list(axes[-2:]), list(places[1:3])))
+        return [*blend(list(operands[-2:]), list(results[1:3])), *results], [0, 0, *places]
 
     def in_steps(self, norm: Norm, options: Options, *operands: jax.Array) -> Arrays:
         x, scale, bias, *residual = operands
@@ -177,22 +193,34 @@ class Forward(_TrainingPass):
     def jvp(
         self, primals: Arrays, dots: Sequence[Any], *, norm: Norm, options: Options | None = None
     ) -> Jvp:
-        x, count = primals[0], 4 + norm.has_bits + 2 * norm.has_reserve
-        norm = for_derivative(norm, x, options)
+        count, blend = 4 + norm.has_bits + 2 * norm.has_reserve, norm.blend
+        norm = for_derivative(norm, primals[0], options)
         results = train(norm, options, *primals)
-        saved = Saved.of(norm, primals, results)
+        if blend is None:
+            return results[:count], self._tangents(norm, options, primals, results, dots)[:count]
+        plain = norm.replace(blend=None)
+        result_dots = self._tangents(plain, options, primals[:-2], results[2:], dots[:-2])
+        running_dots = tangents.blend_tangent(blend, dots[-2:], result_dots[1:3])
+        return results[: 2 + count], [*running_dots, *result_dots[:count]]
 
-        if options is None:
+    @staticmethod
+    def _tangents(
+        norm: Norm, options: Options | None, primals: Arrays, results: Arrays, dots: Sequence[Any]
+    ) -> list[Any]:
+        saved = Saved.of(norm, primals, results)
+        if all(dot is None for dot in dots):
+            y_dot = None
+        elif options is None:
             y_dot = tangents.training_tangent(norm, saved, dots)
         else:
             y_dot = _bind_tangent(dots, saved.operands, norm, options)
         mean_dot, variance_dot = (
             (None, None)
             if dots[0] is None
-            else tangents.moments_tangent(norm, x, saved.mean, dots[0])
+            else tangents.moments_tangent(norm, saved.x, saved.mean, dots[0])
         )
         inverse_dot = tangents.inverse_deviation_tangent(saved.inverse_deviation, variance_dot)
-        return results[:count], [y_dot, mean_dot, variance_dot, inverse_dot, None, None][:count]
+        return [y_dot, mean_dot, variance_dot, inverse_dot, None, None]
 
 
 class Backward(_TrainingPass):
@@ -206,6 +234,16 @@ class Backward(_TrainingPass):
 
     def roles(self, *, norm: Norm, **_: Any) -> tuple[str, str]:
         return "x" + saved_roles(norm), "xcc" + "x" * norm.has_residual
+
+    def candidate(self, problem: NormProblem, config: Config, target: Target) -> Candidate:
+        found = super().candidate(problem, config, target)
+        if self.routine_of(config) != KERNEL or problem.step != "backward":
+            return found
+        tiling = self.tiling_in(config, problem, target)
+        if not (problem.norm.kept == "Bits" and tiling.slabs > 1):
+            return found
+        # A residual block's result has two readers, so its cotangent is a sum.
+        return found._replace(run_on_sum=functools.partial(kernel.backward_of_sum, problem, tiling))
 
     def in_steps(self, norm: Norm, options: Options, *operands: jax.Array) -> Arrays:
         dy, saved, step = operands[0], Saved(*operands[1:]), _as_step(norm)
@@ -286,8 +324,8 @@ def _direct_arrays(arrangement: Arrangement) -> frozenset[int]:
         return frozenset()
     if not arrangement.is_fused and epilogue != "none":
         return frozenset({0})
-    operand_count = 3 if problem.is_training else 5
-    return frozenset({0, operand_count + 1 if epilogue == "add_relu" else operand_count})
+    y = (3 if problem.is_training else 5) + (epilogue == "add_relu")
+    return frozenset({0, y + 4 if problem.norm.blend else y})
 
 
 def _both_passes(

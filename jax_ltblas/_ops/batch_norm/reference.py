@@ -52,6 +52,18 @@ class Shard(NamedTuple):
     whole_size: int
 
 
+class Blend(NamedTuple):
+    """The weights by which running moments take in a batch's."""
+
+    running: float
+    mean: float
+    variance: float
+
+    def __call__(self, running: Sequence[Any], batch: Sequence[Any]) -> list[jax.Array]:
+        terms = zip(running, batch, (self.mean, self.variance), strict=True)
+        return [self.running * old + weight * new for old, new, weight in terms]
+
+
 @dataclasses.dataclass(frozen=True)
 class Norm:
     # These axes of x make up the channels, in order. Per-channel arrays have just these.
@@ -61,6 +73,9 @@ class Norm:
     # This many neighbours on x's last axis, which is one of the channels', share their statistics.
     group_size: int = 1
     has_mask: bool = False
+    # With this, a forward pass's last two operands are running moments, and its first two results
+    # are their updates. That spares a small norm a launch.
+    blend: Blend | None = None
     # This marks a step of a training pass. Between steps, sums can be exchanged.
     is_step: bool = False
     # A step's sums span these.
@@ -384,6 +399,19 @@ def reference_forward(
         y, *bits = lax.optimization_barrier((y, *bits))
     inverse = inverse_deviation(variance, norm)
     return [y, mean, variance, inverse, *bits, *blank_reserve(x, norm, x.shape)]
+
+
+def blending(forward: Callable[..., Any], norm: Norm) -> Callable[..., Any]:
+    """Adds any update of running moments to a forward pass that has none."""
+    if (blend := norm.blend) is None:
+        return forward
+
+    def blended(*operands: jax.Array) -> list[jax.Array]:
+        results = forward(*operands[:-2])
+        running = (each.reshape(results[1].shape) for each in operands[-2:])
+        return [*blend(list(running), results[1:3]), *results]
+
+    return blended
 
 
 def reference_backward(dy: jax.Array, *operands: jax.Array, norm: Norm) -> list[jax.Array]:

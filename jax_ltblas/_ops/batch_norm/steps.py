@@ -138,7 +138,11 @@ class Measure(NormOp):
 
 
 class _Linear(NormOp):
-    """This is linear in its first operands, which any mask and a `Saved` follow."""
+    """This is linear in its first operands, which any mask and a `Saved` follow.
+
+    The parts of y's tangent can cancel, so they stay wide until they are added. A transpose rounds
+    y's cotangent back to x's type, and XLA removes that pair of conversions.
+    """
 
     transposed: "_Linear"
 
@@ -152,10 +156,17 @@ class _Linear(NormOp):
         self, cotangents: Sequence[Any], *operands: Any, norm: Norm, options: Options
     ) -> list[Any]:
         count = len(self.linear_roles(norm))
-        given = map(ad.instantiate_zeros, cotangents)
-        results = self.transposed.bind(*given, *operands[count:], norm=norm, options=options)
-        pairs = zip(results, operands, strict=False)
-        wanted = [x if ad.is_undefined_primal(operand) else None for x, operand in pairs]
+        saved, dtype = operands[count:], operands[count + norm.has_mask].dtype
+        roles = self.transposed.linear_roles(norm)
+        given = (
+            each.astype(dtype) if role == "x" else each
+            for each, role in zip(map(ad.instantiate_zeros, cotangents), roles, strict=True)
+        )
+        results = self.transposed.bind(*given, *saved, norm=norm, options=options)
+        wanted = [
+            x.astype(operand.aval.dtype) if ad.is_undefined_primal(operand) else None
+            for x, operand in zip(results, operands, strict=False)
+        ]
         return wanted + [None] * (len(operands) - count)
 
     def apply(self, norm: Norm, options: Options | None, *operands: jax.Array) -> Arrays:
@@ -201,7 +212,7 @@ class ParameterTangent(_Linear):
         (mask, saved), x = _unpacked(norm, operands), operands[norm.has_mask]
         gain_dot = spread(scale_dot * saved.inverse_deviation, x, norm.axes)
         total = gain_dot * centred(saved.x, saved.mean, norm.axes) + spread(bias_dot, x, norm.axes)
-        return [through_activation(total, saved, norm, mask).astype(x.dtype)]
+        return [through_activation(total, saved, norm, mask)]
 
 
 class Cotangent(_Linear):
@@ -246,7 +257,7 @@ class InputTangent(_Linear):
         y_dot = through_activation(sum(residual_dot, x_dot * gain), saved, norm, mask)
         counted, reduced = _counted(x_dot, mask), other_axes(x.ndim, norm.axes)
         weighted = counted * _counted(centred(saved.x, saved.mean, norm.axes), mask)
-        return [y_dot.astype(x.dtype), counted.sum(reduced), weighted.sum(reduced)]
+        return [y_dot, counted.sum(reduced), weighted.sum(reduced)]
 
 
 MOMENTS, SUMS, COTANGENT = Measure(), Sums(), Cotangent()
@@ -319,5 +330,5 @@ class Training(NamedTuple):
         bias_dot -= mean_dot * (scale * inverse)
         [moved] = SUMS.transposed.apply(plain, options, scale_dot, bias_dot, *given)
         result_count = 4 + self.norm.has_bits
-        result_dots = [y_dot + moved, mean_dot, variance_dot, None, None]
+        result_dots = [(y_dot + moved).astype(x.dtype), mean_dot, variance_dot, None, None]
         return results[:result_count], result_dots[:result_count]

@@ -13,6 +13,7 @@ from jax import lax
 
 from jax_ltblas._core.jax_internals import explicit_sharding
 from jax_ltblas._ops.batch_norm.reference import (
+    Blend,
     Moments,
     Norm,
     Saved,
@@ -39,6 +40,11 @@ def _sum(*terms: Any) -> Any:
 def inverse_deviation_tangent(inverse: jax.Array, variance_dot: Any) -> Any:
     # This takes two steps, as the cube of the inverse can underflow.
     return _times(_times(variance_dot, inverse * inverse), -0.5 * inverse)
+
+
+def blend_tangent(blend: Blend, running: Sequence[Any], batch: Sequence[Any]) -> list[Any]:
+    terms = zip(running, batch, (blend.mean, blend.variance), strict=True)
+    return [_sum(_times(old, blend.running), _times(new, weight)) for old, new, weight in terms]
 
 
 @checkpoint

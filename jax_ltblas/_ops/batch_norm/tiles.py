@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -9,26 +10,31 @@ import numpy as np
 
 from jax_ltblas._arrays.blocks import block_count, round_up
 from jax_ltblas._core.dtypes import BF16, F32
-from jax_ltblas._ops.batch_norm.reference import Extra
+from jax_ltblas._ops.batch_norm.reference import Blend, Extra
 from jax_ltblas._runtime.launch import In, Kernel, Out
 
 NORM = Kernel("norm.cu", "ltblas_norm", capability=(8, 0))
 
 Form = Literal["Elements", "Slabs", "Totals"]
 
+KNOBS: dict[str, Any] = {}
 _PACK_BYTES = 16
 # A multiprocessor holds this many of the kernel's threads.
 _RESIDENT_THREADS = 512
 # From this extent, a channel's own packs keep a block busy.
 _LONG_EXTENT = 128
+# In a small array, so do this few.
+_SHORT_EXTENT = 32
 # With this many bytes, a block spends more time on its elements than on merging its sums.
 _BUSY_BYTES = 48 * 2**10
 # Arrays up to these sizes take narrower tiles, which have fewer slabs to merge. Larger ones need
 # longer runs in memory.
 _ROW_BYTES_UP_TO = ((2**20, 32), (2**24, 64), (2**27 - 1, 128), (math.inf, 256))
-_SMALL_BYTES, _LARGE_BYTES = 2**21, 2**25
+_TINY_BYTES, _SMALL_BYTES, _LARGE_BYTES = 2**18, 2**21, 2**25
+# A larger tile gains more from a wide block than it loses in that block's merging.
+_LARGE_TILE_BYTES = 2**17
 # So few steps take less time than a second stage would.
-_FEW_STEPS = 4
+_FEW_STEPS = 5
 # A thread merges at most this many slabs' sums. More take a stage of their own.
 _MOST_MERGED = 24
 
@@ -114,21 +120,44 @@ def tilings_for(view: View, for_bits: bool, multiprocessors: int) -> list[Tiling
     widest = 8 if for_bits else _PACK_BYTES // view.dtype.itemsize
     row_bytes = next(width for most, width in _ROW_BYTES_UP_TO if view.bytes <= most)
     found: list[Tiling] = []
-    for threads in (512, 256) if view.bytes >= _LARGE_BYTES else (256, 512):
+    blocks = (512, 256) if view.bytes >= _LARGE_BYTES else (256, 512)
+    for threads in (128, *blocks) if view.bytes <= _TINY_BYTES else blocks:
         widths = (row_bytes << power for power in range(9))
         fitting = list(
             dict.fromkeys(filter(None, (_across(view, threads, widest, w) for w in widths)))
         )
         if view.extent >= _LONG_EXTENT:
-            fitting.insert(0, Tiling(view, threads, math.gcd(widest, view.size), 1, is_long=True))
+            fitting.insert(0, _along(view, threads, widest))
         thrifty = [each for each in fitting if not each.wastes_blocks(multiprocessors)]
         found += thrifty[:2] or fitting[-1:]
-    tilings = [each.in_slabs(multiprocessors) for each in found]
+    tilings = _in_one_stage(view, widest, multiprocessors)
+    tilings += [each.in_slabs(multiprocessors) for each in found]
     tilings += [each._replace(slabs=1) for each in found[:1]]
     by_config: dict[Any, Tiling] = {}
     for each in tilings:
         by_config.setdefault(tuple(each.config.values()), each)
     return list(by_config.values())
+
+
+def _in_one_stage(view: View, widest: int, multiprocessors: int) -> list[Tiling]:
+    """Gives each channel or few groups a block, if such blocks are quick or fill the card."""
+    is_long = view.extent >= (_SHORT_EXTENT if view.bytes < _SMALL_BYTES else _LONG_EXTENT)
+    if not is_long and view.group_size == 1:
+        return []
+    for threads in (128, 256, 512):
+        tiling = _along(view, threads, widest) if is_long else _across(view, threads, widest, 64)
+        if tiling and (
+            tiling.steps <= 2 or 2 * tiling.tiles > tiling.resident_blocks(multiprocessors)
+        ):
+            break
+    if tiling is None or tiling.wastes_blocks(multiprocessors, waves=2):
+        return []
+    fills_card = tiling.tiles >= multiprocessors and view.bytes < tiling.tiles * _LARGE_TILE_BYTES
+    return [tiling] if fills_card or tiling.steps <= _FEW_STEPS else []
+
+
+def _along(view: View, threads: int, widest: int) -> Tiling:
+    return Tiling(view, threads, math.gcd(widest, view.size), 1, is_long=True)
 
 
 def _across(view: View, threads: int, widest: int, row_bytes: int) -> Tiling | None:
@@ -158,6 +187,8 @@ class Pass:
     tiling: Tiling
     x: jax.Array
     dy: Any = None
+    # The cotangent is the sum of dy and this.
+    addend: Any = None
     extra: Any = None
     # This has x's elements, or one for all channels.
     mask: Any = None
@@ -167,6 +198,8 @@ class Pass:
     spread: Any = None
     shift: Any = None
     slope: Any = None
+    running: Sequence[jax.Array] = ()
+    blend: Blend | None = None
     activation: str = "Identity"
     extra_kind: Extra = "Nothing"
     epsilon: float = 0.0
@@ -176,14 +209,26 @@ class Pass:
         tiling = self.tiling
         if source == "Totals" or tiling.slabs == 1:
             return self._stage(source, target, tiling.slabs)
-        [sums] = self._stage("Elements", "Slabs", tiling.slabs)
+        sums, *cotangent = self._stage("Elements", "Slabs", tiling.slabs)
         view = tiling.view._replace(extent=1, group_size=1)
         merging = dataclasses.replace(self, tiling=Tiling(view, 128, 1, 4))
         if target == "Totals":
             return merging._stage("Slabs", "Totals", 1, sums)
         if tiling.slabs * tiling.channels > _MOST_MERGED * tiling.threads:
             [sums] = merging._stage("Slabs", "Slabs", 1, sums)
-        return self._stage("Slabs", "Elements", tiling.slabs, sums)
+        if not cotangent:
+            return self._stage("Slabs", "Elements", tiling.slabs, sums)
+        # The first stage has written the residual's cotangent, which is all that the second needs.
+        plain = dataclasses.replace(
+            self,
+            dy=cotangent[0],
+            addend=None,
+            extra=None,
+            activation="Identity",
+            extra_kind="Nothing",
+        )
+        dx, *totals = plain._stage("Slabs", "Elements", tiling.slabs, sums)
+        return [dx, *cotangent, *totals]
 
     def _stage(self, source: Form, target: Form, slabs: int, sums: Any = None) -> list[jax.Array]:
         tiling, view, is_backward = self.tiling, self.tiling.view, self.dy is not None
@@ -196,21 +241,22 @@ class Pass:
         def like_x(array: Any, is_needed: bool = reads) -> In | None:
             return In(array, alignment=alignment) if is_needed and array is not None else None
 
-        results: list[Out | None] = [None] * 6
+        results: list[Out | None] = [None] * 8
+        has_addend, blends = self.addend is not None and reads, self.blend is not None and applies
         if target == "Slabs":
             results[0] = Out((channels, slabs, sum_words), F32, alignment=_PACK_BYTES)
         if applies:
             results[1] = Out((view.size,), view.dtype, alignment=alignment)
-        if applies and is_backward and has_extra:
+        if (applies and is_backward and has_extra) or has_addend:
             results[2] = Out((view.size,), view.dtype, alignment=alignment)
         elif applies and self.extra_kind == "Bits":
             results[2] = Out((view.size // 8,), np.uint8)
         if source != "Totals" and target != "Slabs":
-            for place in range(3, 5 if is_backward else 6):
+            for place in range(3, 5 if is_backward else 8 if blends else 6):
                 results[place] = Out((channels,), F32)
 
         reads_bits = is_backward and self.extra_kind == "Bits"
-        arrays = 1 + is_backward + (has_extra and not reads_bits)
+        arrays = 1 + is_backward + has_addend + (has_extra and not reads_bits)
         pack_bytes = max(tiling.pack * view.dtype.itemsize, 4)
         ahead = min(max((96 if view.bytes >= _LARGE_BYTES else 64) // (arrays * pack_bytes), 1), 8)
         own_sums = tiling.threads * (1 if tiling.is_long else tiling.pack)
@@ -230,6 +276,10 @@ class Pass:
             "IS_LONG": tiling.is_long,
             "GROUP_SIZE": view.group_size,
             "AHEAD": ahead,
+            "HAS_ADDEND": has_addend,
+            "BLENDS": blends,
+            "MIRRORS": KNOBS.get("mirrors", 0),
+            "STREAMS": KNOBS.get("streams", 1),
             "IS_BACKWARD": is_backward,
             "SOURCE": f"k{source}",
             "TARGET": f"k{target}",
@@ -242,15 +292,17 @@ class Pass:
         return NORM.launch(
             like_x(self.x),
             like_x(self.dy),
+            like_x(self.addend),
             self.extra if has_extra and reads_bits else like_x(self.extra, has_extra),
             mask,
             *(each if matters else None for each in by_channel),
+            *(self.running if blends else [None] * 2),
             None if sums is None else In(sums, alignment=_PACK_BYTES),
             *results,
             *map(np.int32, (view.rows // tiling.fold, view.channels)),
             np.int32(0 if sums is None else sums.shape[1]),
             np.float32(view.rows * view.extent * view.group_size),
-            np.float32(self.epsilon),
+            *map(np.float32, (self.epsilon, *(self.blend or [0] * 3))),
             grid=(tiling.tiles, slabs),
             block=tiling.threads,
             shared_bytes=shared_bytes,

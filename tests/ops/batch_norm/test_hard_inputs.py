@@ -247,3 +247,18 @@ def test_no_few_outliers_spoil_the_variance(count):
     x[np.arange(count)[:, None] % 509 == np.arange(509)] = 1e5
     _, moments = jax.jit(lambda x: lt.batch_norm(x, None, None, implementation="xla"))(x)
     np.testing.assert_allclose(moments.var, wide(x).var(0), rtol=2e-3)
+
+
+@pytest.mark.parametrize("implementation", ["auto", "xla"])
+def test_a_masked_tangent_with_a_large_mean(implementation):
+    x, mask = normal((64, 8), "bfloat16"), np.arange(64)[:, None] < 50
+    x_dot = (normal(x.shape, seed=1) + 100).astype(x.dtype)
+
+    def tangent(x, x_dot):
+        def f(x):
+            return lt.batch_norm(x, None, None, mask=mask, implementation=implementation)[0]
+
+        return jax.jvp(f, [x], [x_dot])[1]
+
+    expected = tangent(x.astype("float32"), x_dot.astype("float32"))
+    np.testing.assert_allclose(tangent(x, x_dot).astype("float32"), expected, atol=0.02)

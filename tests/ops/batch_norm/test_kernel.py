@@ -1,6 +1,7 @@
 """Every tiling of norm.cu on random shapes, against float64 NumPy."""
 
 import random
+from unittest import mock
 
 import jax
 import numpy as np
@@ -86,3 +87,26 @@ def test_a_mask_whose_first_valid_value_comes_late_and_is_an_outlier(axis):
     with running("kernel"):
         _, moments = lt.batch_norm(x, None, None, axis=axis, mask=mask)
         np.testing.assert_allclose(moments.var, expected, rtol=2e-5)
+
+
+@kernel_ways
+@pytest.mark.parametrize(("dtype", "axis"), [("bfloat16", 1), ("float32", 1), ("float16", 0)])
+def test_a_cotangent_that_is_a_sum_of_products_is_added_by_the_kernel(dtype, axis, way):
+    shape = (8200, 24) if axis else (24, 8200)
+    arguments = Arguments.draw(shape, axis, dtype, "add_relu")
+    expected = Reference(arguments, "add_relu", axis)
+    terms = [expected.cotangent(arguments.x.dtype) * each for each in (1, -4)]
+    step = with_gradients(training("add_relu", axis=axis))
+
+    def f(arguments, *terms):
+        identity = np.eye(24, dtype=arguments.x.dtype)
+        pairs = ((each, identity) if axis else (identity, each) for each in terms)
+        first, second = (jax.numpy.dot(*pair, precision="highest") for pair in pairs)
+        return step.__wrapped__(arguments, first + second)[2]
+
+    with (
+        running(way),
+        mock.patch.object(kernel, "backward_of_sum", wraps=kernel.backward_of_sum) as backward,
+    ):
+        assert_all_close(jax.jit(f)(arguments, *terms), expected.gradients(sum(terms)))
+    assert backward.call_args.args[3] is not None

@@ -433,3 +433,35 @@ def test_vmap_over_a_sharded_axis(axis_type):
     expected = gradient(x, scale)
     with jax.set_mesh(mesh):
         assert_all_close(gradient(put(mesh, x, "xy,_,_,_"), scale), expected)
+
+
+@every_runner
+@pytest.mark.parametrize("epilogue", ["none", "add_relu"])
+@pytest.mark.parametrize("name", ["jvp", "jvp of running", "grad", "vmap", "vmap of running"])
+def test_a_pass_that_updates_the_running_moments_itself(name, epilogue, way):
+    a = Arguments.draw((40, 16), epilogue=epilogue)
+    old = lt.Moments(normal((16,), seed=5), normal((16,), seed=6) ** 2)
+
+    def ours(a, old):
+        return training(epilogue, running=old, momentum=0.75, unbiased=True)(a)
+
+    def apart(a, old):
+        y, batch = training(epilogue, unbiased=True, implementation="xla")(a)
+        return y, jax.tree.map(lambda x, y: 0.75 * x + 0.25 * y, old, batch)
+
+    def stacked(tree):
+        return jax.tree.map(lambda x: jnp.stack([x, 2 * x + 1], -1), tree)
+
+    transformed = {
+        "jvp": lambda f: jax.jvp(f, (a, old), (a, old)),
+        "jvp of running": lambda f: jax.jvp(functools.partial(f, a), (old,), (old,)),
+        "grad": lambda f: jax.grad(
+            lambda *xs: sum(jnp.sin(x).sum() for x in jax.tree.leaves(f(*xs))), (0, 1)
+        )(a, old),
+        "vmap": lambda f: jax.vmap(f, (-1, None))(stacked(a), old),
+        "vmap of running": lambda f: jax.vmap(f, (None, -1), (None, 0))(a, stacked(old)),
+    }[name]
+    with cpu():
+        expected = transformed(apart)
+    with running(way):
+        assert_all_close(jax.jit(lambda: transformed(ours))(), expected, 1e-4)
