@@ -6,7 +6,7 @@ import numpy as np
 
 import jax_ltblas as lt
 from jax_ltblas._core.options import resolve_options
-from jax_ltblas._ops.recipes.dense import token_sizes
+from jax_ltblas._ops.recipes.evening import token_sizes
 
 from support.numbers import wide
 

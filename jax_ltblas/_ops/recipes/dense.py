@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_ltblas._arrays.blocks import Blocked, Extents, Shape, simplified
 from jax_ltblas._core import jax_internals
-from jax_ltblas._core.dtypes import E4M3, E5M2, F32, I8, I32, is_real_float, working_dtype
+from jax_ltblas._core.dtypes import E4M3, E5M2, F32, I8, is_real_float, working_dtype
 from jax_ltblas._core.errors import naming_operands
 from jax_ltblas._core.invariance import broken_promise
 from jax_ltblas._core.jax_internals import CanonicalPrecision
@@ -27,31 +27,20 @@ from jax_ltblas._ops.matmul.arguments import (
     as_dimension_numbers,
     label_dot_general,
 )
-from jax_ltblas._ops.matmul.op import MATMUL
 from jax_ltblas._ops.matmul.product import (
-    HIGHEST,
     DimensionNumbers,
     Labels,
     Product,
     Terms,
     among,
     positions,
-    without,
 )
-from jax_ltblas._ops.matmul.transformations import Binder, sum_to
 from jax_ltblas._ops.quantization import Layout, Quantization
 from jax_ltblas._ops.quantize_op import quantized_copies
+from jax_ltblas._ops.recipes.evening import sum_over, token_sizes
 from jax_ltblas._ops.scaled.multiply import multiply
 
 _NAME = "quantized_dot_general"
-
-# A token's bulk may be this many times the usual one before it counts as large.
-_SLACK = 2
-# A token's largest value may be this many times the usual largest.
-_PEAK_SLACK = 16
-# Sizes stay within this factor of one, so that no weighted value overflows.
-_LARGEST = 2.0**40
-_EXPONENT_BITS = 0x7F800000
 
 
 class Recipe(NamedTuple):
@@ -82,62 +71,6 @@ def check_recipe(operation: str, recipe: Any, allowed: Collection[str]) -> None:
 def along_merged(rank: int, extent: int | None) -> Extents:
     """Gives extents for axes that count as one. An extent above one must tile the last of them."""
     return (None,) * rank if extent is None else ((1,) * rank + (extent,))[1:]
-
-
-def token_sizes(
-    x: jax.Array, dtype: np.dtype, features: tuple[int, ...], token_rank: int, options: Options
-) -> jax.Array:
-    """Gives a power of two for each token, or zero for one that is all zeros.
-
-    The sizes even out tokens before they share a scale of `dtype`. In `dy.T @ x`, a token may move
-    a factor from x to dy. A large token with a small cotangent, as padding has, would otherwise
-    round all the others to zero. Ordinary tokens keep the factor one: to divide each by its largest
-    value would spread the noise of outlying features over all the rest.
-
-    Without the axes `features`, x has its batch and then `token_rank` axes of tokens.
-    """
-    magnitudes = abs(x.astype(F32))
-    largest = magnitudes.max(features, initial=0)
-    tokens = tuple(range(largest.ndim - token_rank, largest.ndim))
-    excess = largest / _usual(largest, tokens, options)
-    if dtype == I8:
-        # This mean is moved little by a few outlying features.
-        count = jnp.asarray(math.prod(x.shape[axis] for axis in features), F32)
-        bulk = (_sum(jnp.sqrt(magnitudes), features, options) / jnp.maximum(count, 1)) ** 2
-        usual = _usual(bulk, tokens, options)
-        # One sparse token lowers the usual bulk, and must not be left to tower over the rest.
-        sizes = jnp.maximum(jnp.minimum(bulk / (_SLACK * usual), excess), 1)
-        sizes = jnp.minimum(sizes, largest / usual)
-        # A token that is large in only a few features often has a cotangent, which the whole
-        # factor would make swamp the others'. With the square root, x and dy share the loss.
-        is_peak = largest > _PEAK_SLACK * _geometric_mean(largest, tokens, options)
-        sizes = jnp.where(is_peak, jnp.maximum(sizes, jnp.sqrt(2 * excess)), sizes)
-    else:
-        # A float keeps its precision over a far wider range than the slack.
-        sizes = jnp.maximum(excess / _PEAK_SLACK, 1)
-    sizes = jnp.clip(sizes, 1 / _LARGEST, _LARGEST)
-    powers = lax.bitcast_convert_type(lax.bitcast_convert_type(sizes, I32) & _EXPONENT_BITS, F32)
-    return jnp.where(largest == 0, 0, jnp.where(jnp.isfinite(largest) & (sizes > 0), powers, 1))
-
-
-def _geometric_mean(x: jax.Array, tokens: tuple[int, ...], options: Options) -> jax.Array:
-    counts = jnp.isfinite(x) & (x > 0)
-    logs = _sum(jnp.log(jnp.where(counts, x, 1)), tokens, options)
-    return jnp.expand_dims(jnp.exp(logs / counts.sum(tokens, I32).astype(F32)), tokens)
-
-
-def _usual(x: jax.Array, tokens: tuple[int, ...], options: Options) -> jax.Array:
-    """Averages by inverse squares, so that large tokens hardly count, even as a majority."""
-    counts = jnp.isfinite(x) & (x > 0)
-    # Within these bounds, the inverse square is a normal number.
-    terms = _sum(jnp.where(counts, jnp.clip(x, 1e-15, 1e15) ** -2, 0), tokens, options)
-    return jnp.expand_dims(jnp.sqrt(counts.sum(tokens, I32).astype(F32) / terms), tokens)
-
-
-def _sum(x: jax.Array, axes: tuple[int, ...], options: Options) -> jax.Array:
-    labels = tuple(range(x.ndim))
-    bind = Binder(MATMUL, options.for_other_operations)
-    return sum_to(bind, x, without(labels, axes), Product((), (), labels, F32, HIGHEST))
 
 
 class Matrices(NamedTuple):
@@ -248,7 +181,7 @@ def _backward(step: Step, saved: tuple[Any, ...], cotangent: jax.Array) -> tuple
         _multiplied(step, step.rhs, "m", k=lhs, n=along_m),
         None
         if bias is None
-        else _sum(cotangent.astype(F32), tokens, step.options).astype(bias.dtype),
+        else sum_over(cotangent.astype(F32), tokens, step.options).astype(bias.dtype),
     )
 
 

@@ -25,7 +25,7 @@ from jax_ltblas._ops.matmul.product import ACTIVATIONS, Activation
 from jax_ltblas._ops.quantization import Layout, Quantization, reference_quantize
 from jax_ltblas._ops.ragged.op import uneven_sizes
 from jax_ltblas._ops.ragged.reference import edges_of
-from jax_ltblas._ops.recipes.dense import token_sizes
+from jax_ltblas._ops.recipes.evening import token_sizes
 from jax_ltblas._runtime.launch import Kernel, Out
 from jax_ltblas._runtime.target import Target
 
