@@ -27,7 +27,7 @@ from jax_ltblas._ops.invariant.steadying import steadily
 from jax_ltblas._ops.matmul.product import Activation
 from jax_ltblas._ops.mlp.api import check_trainable, checked, fitted, fused_mlp, layer_of
 from jax_ltblas._ops.mlp.layer import WEIGHTS, Arrays, Layer
-from jax_ltblas._ops.recipes.products import GROUPED_RECIPES
+from jax_ltblas._ops.recipes.recipe import GROUPED_RECIPES
 
 
 def moe(

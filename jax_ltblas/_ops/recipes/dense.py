@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_ltblas._arrays.blocks import Blocked, Extents, Shape, simplified
 from jax_ltblas._core import jax_internals
-from jax_ltblas._core.dtypes import E4M3, E5M2, F32, I8, is_real_float, working_dtype
+from jax_ltblas._core.dtypes import F32, I8, is_real_float, working_dtype
 from jax_ltblas._core.errors import naming_operands
 from jax_ltblas._core.invariance import broken_promise
 from jax_ltblas._core.jax_internals import CanonicalPrecision
@@ -38,34 +38,10 @@ from jax_ltblas._ops.matmul.product import (
 from jax_ltblas._ops.quantization import Layout, Quantization
 from jax_ltblas._ops.quantize_op import quantized_copies
 from jax_ltblas._ops.recipes.evening import sum_over, token_sizes
+from jax_ltblas._ops.recipes.recipe import RECIPES, Recipe, RecipeProduct, check_recipe
 from jax_ltblas._ops.scaled.multiply import multiply
 
 _NAME = "quantized_dot_general"
-
-
-class Recipe(NamedTuple):
-    dtype: np.dtype
-    cotangent_dtype: np.dtype
-    # These say how many share a scale, with None for all: terms of a sum, and lines of each side of
-    # the products `x @ w`, `dy @ w.T` and `dy.T @ x`.
-    terms: int | None
-    left_lines: int | None
-    right_lines: int | None
-
-
-RECIPES = {
-    "fp8_tensor": Recipe(E4M3, E5M2, None, None, None),
-    "fp8_row": Recipe(E4M3, E4M3, None, 1, 1),
-    # With 1×128 on both sides, cuBLASLt takes a quarter longer.
-    "fp8_block": Recipe(E4M3, E4M3, 128, 1, 128),
-    "int8_row": Recipe(I8, I8, None, 1, 1),
-}
-
-
-def check_recipe(operation: str, recipe: Any, allowed: Collection[str]) -> None:
-    if not isinstance(recipe, str) or recipe not in allowed:
-        names = ", ".join(map(repr, allowed))
-        raise ValueError(f"{operation}: recipe must be one of {names}, not {recipe!r}")
 
 
 def along_merged(rank: int, extent: int | None) -> Extents:
@@ -188,11 +164,8 @@ def _backward(step: Step, saved: tuple[Any, ...], cotangent: jax.Array) -> tuple
 trainable_product.defvjp(_forward, _backward)
 
 
-@dataclasses.dataclass(frozen=True)
-class QuantizedDotGeneral:
-    _recipe: str
-    _implementation: Implementation | None
-
+@dataclasses.dataclass(frozen=True, repr=False)
+class QuantizedDotGeneral(RecipeProduct):
     def __call__(
         self,
         lhs: ArrayLike,
@@ -218,14 +191,9 @@ class QuantizedDotGeneral:
         x, numbers = as_operand(_NAME, "lhs", x), as_dimension_numbers(numbers)
         return dispatch(_layer_product, x, w, numbers, request, self._recipe, options, bias)
 
-    def __repr__(self) -> str:
-        keyword = f", implementation={self._implementation!r}" if self._implementation else ""
-        return f"{_NAME}({self._recipe!r}{keyword})"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Makes a pickle name only the public function."""
-        make = functools.partial(quantized_dot_general, implementation=self._implementation)
-        return make, (self._recipe,)
+    @property
+    def _public_function(self) -> Callable[..., Any]:
+        return quantized_dot_general
 
 
 def quantized_dot_general(

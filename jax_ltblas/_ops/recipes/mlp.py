@@ -13,9 +13,10 @@ from jax_ltblas._core.operands import is_spread_over_devices
 from jax_ltblas._core.options import Options
 from jax_ltblas._ops.matmul.product import Activation
 from jax_ltblas._ops.mlp.layer import Arrays, Layer
-from jax_ltblas._ops.recipes.dense import RECIPES, trainable_linear
+from jax_ltblas._ops.recipes.dense import trainable_linear
 from jax_ltblas._ops.recipes.hidden import SCALED_HIDDEN
-from jax_ltblas._ops.recipes.products import GROUPED_RECIPES, Products
+from jax_ltblas._ops.recipes.products import Products
+from jax_ltblas._ops.recipes.recipe import GROUPED_RECIPES, RECIPES
 from jax_ltblas._ops.recipes.tokens import QUANTIZE_TOKENS, Tiles, Tokens
 
 

@@ -13,11 +13,9 @@ from jax_ltblas._ops.quantization import Layout, Quantization
 from jax_ltblas._ops.quantize_op import quantized_copies
 from jax_ltblas._ops.ragged.reference import Ragged
 from jax_ltblas._ops.ragged.scaled import SCALED_ROWS, SCALED_SUMS
-from jax_ltblas._ops.recipes.dense import Recipe
+from jax_ltblas._ops.recipes.recipe import Recipe
 from jax_ltblas._ops.recipes.tokens import QUANTIZE_TOKENS, Copies, Tiles, Tokens
 from jax_ltblas._ops.scaled.multiply import multiply
-
-GROUPED_RECIPES = "fp8_row", "fp8_block"
 
 
 class Products(NamedTuple):

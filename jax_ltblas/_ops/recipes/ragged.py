@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,8 +18,8 @@ from jax_ltblas._ops.matmul.arguments import OutSharding, Request
 from jax_ltblas._ops.matmul.product import DEFAULT
 from jax_ltblas._ops.ragged.api import ROWS_BY_EXPERTS, ragged_product
 from jax_ltblas._ops.ragged.reference import Ragged
-from jax_ltblas._ops.recipes.dense import RECIPES, check_recipe
-from jax_ltblas._ops.recipes.products import GROUPED_RECIPES, Products
+from jax_ltblas._ops.recipes.products import Products
+from jax_ltblas._ops.recipes.recipe import GROUPED_RECIPES, RECIPES, RecipeProduct, check_recipe
 from jax_ltblas._ops.recipes.tokens import Tiles
 
 _NAME = "quantized_ragged_dot"
@@ -50,11 +51,8 @@ def _backward(products: Products, types: Types, saved: Any, dy: jax.Array) -> An
 _trainable.defvjp(_forward, _backward)
 
 
-@dataclasses.dataclass(frozen=True)
-class QuantizedRaggedDot:
-    _recipe: str
-    _implementation: Implementation | None
-
+@dataclasses.dataclass(frozen=True, repr=False)
+class QuantizedRaggedDot(RecipeProduct):
     def __call__(
         self,
         lhs: ArrayLike,
@@ -74,14 +72,9 @@ class QuantizedRaggedDot:
         options = resolve_options(implementation or self._implementation)
         return dispatch(_ragged_dot, self._recipe, request, options, *arrays)
 
-    def __repr__(self) -> str:
-        keyword = f", implementation={self._implementation!r}" if self._implementation else ""
-        return f"{_NAME}({self._recipe!r}{keyword})"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Makes a pickle name only the public function."""
-        make = functools.partial(quantized_ragged_dot, implementation=self._implementation)
-        return make, (self._recipe,)
+    @property
+    def _public_function(self) -> Callable[..., Any]:
+        return quantized_ragged_dot
 
 
 def quantized_ragged_dot(
