@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -81,6 +81,10 @@ def with_auto_axes(function: Callable[..., T], shardings: Any, *arguments: Any) 
         call = jax.checkpoint(call)
     arguments = jax.tree.map(lambda x: _on(x, _settled(jax.typeof(x).sharding)), arguments)
     return jax.tree.map(_on, call(*arguments), shardings)
+
+
+def substituted(operands: Sequence[T], by_position: Mapping[int, T]) -> list[T]:
+    return [by_position.get(position, x) for position, x in enumerate(operands)]
 
 
 def is_spread_over_devices(x: jax.Array) -> bool:

@@ -14,6 +14,7 @@ from jax.extend.core import Primitive
 
 from jax_ltblas._autotune.candidates import Computation
 from jax_ltblas._core.jax_internals import ad, register_rule
+from jax_ltblas._core.operands import substituted
 
 Jvp = tuple[Sequence[jax.Array], Sequence[Any]]
 
@@ -65,7 +66,6 @@ def jvp_of_reference(
     moving = [index for index, dot in enumerate(dots) if dot is not None]
 
     def of_moving(*arrays: jax.Array) -> Sequence[jax.Array]:
-        given = dict(zip(moving, arrays, strict=True))
-        return reference(*(given.get(index, primal) for index, primal in enumerate(primals)))
+        return reference(*substituted(primals, dict(zip(moving, arrays, strict=True))))
 
     return jax.jvp(of_moving, [primals[i] for i in moving], [dots[i] for i in moving])

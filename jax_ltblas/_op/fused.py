@@ -10,6 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from jax_ltblas._autotune.candidates import Computation, XlaRole, offers_for
 from jax_ltblas._core.errors import UnsupportedError
+from jax_ltblas._core.operands import substituted
 from jax_ltblas._core.options import Options
 from jax_ltblas._op.derivatives import Jvp, jvp_of_reference
 from jax_ltblas._op.op import Batched, Op, takes_reference
@@ -44,13 +45,16 @@ class Fused(Op):
             # The reference has other bits than the kernel, so the items take turns on that.
             pairs = enumerate(zip(operands, axes, strict=True))
             items = {i: jnp.moveaxis(x, axis, 0) for i, (x, axis) in pairs if axis is not None}
-            results = jax.lax.map(
-                lambda own: self.bind(*(own.get(i, x) for i, x in enumerate(operands)), **params),
-                items,
-            )
+            results = self.take_turns(operands, items, **params)
         else:
             results = jax.vmap(functools.partial(self.reference, **params), tuple(axes))(*operands)
         return results, [0] * len(results)
+
+    def take_turns(
+        self, operands: Sequence[jax.Array], items: dict[int, jax.Array], **params: Any
+    ) -> list[jax.Array]:
+        """Binds in a loop over the first axis of `items`, which replace operands by position."""
+        return jax.lax.map(lambda own: self.bind(*substituted(operands, own), **params), items)
 
     def restated(
         self, avals: Any, origins: Sequence[Origin], *, options: Options, **params: Any

@@ -20,6 +20,7 @@ from jax_ltblas._autotune.samples import TOLERANCES, Operand, Samples
 from jax_ltblas._autotune.surroundings import BYTES_RATE, LAUNCH
 from jax_ltblas._core import jax_internals
 from jax_ltblas._core.jax_internals import ad
+from jax_ltblas._core.operands import substituted
 from jax_ltblas._core.options import Options
 from jax_ltblas._op.derivatives import Jvp, jvp_of_reference
 from jax_ltblas._op.fused import Fused, with_fewer_results
@@ -84,11 +85,10 @@ class CrossEntropy(_Part):
             for index, (name, x, axis) in enumerate(zip(head.names, operands, axes, strict=True))
             if name in mapped or (is_shared and name not in ("w", "bias"))
         }
-
-        def bind(given: dict[int, jax.Array]) -> list[jax.Array]:
-            return self.bind(*(given.get(i, x) for i, x in enumerate(operands)), **params)
-
-        results = bind(batched) if is_shared else lax.map(bind, batched)
+        if is_shared:
+            results = self.bind(*substituted(operands, batched), **params)
+        else:
+            results = self.take_turns(operands, batched, **params)
         return results, [0] * len(results)
 
     def dce(self, used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:

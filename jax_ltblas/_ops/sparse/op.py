@@ -21,6 +21,7 @@ from jax_ltblas._core import jax_internals
 from jax_ltblas._core.dtypes import BF16, F32, FP8, I8, I32
 from jax_ltblas._core.errors import UnsupportedError
 from jax_ltblas._core.jax_internals import ad
+from jax_ltblas._core.operands import substituted
 from jax_ltblas._core.options import Options, resolve_options
 from jax_ltblas._op.derivatives import Jvp, jvp_of_reference
 from jax_ltblas._op.op import Batched, Op
@@ -121,9 +122,7 @@ class SparseMatmul(Op):
         linear = {i: x for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
 
         def of_linear(given: dict[int, jax.Array]) -> list[jax.Array]:
-            return _on_dense_weight(
-                layer, options, *(given.get(i, x) for i, x in enumerate(operands))
-            )
+            return _on_dense_weight(layer, options, *substituted(operands, given))
 
         zeros = {i: ad.zeros_like_aval(x.aval) for i, x in linear.items()}
         (results,) = jax.vjp(of_linear, zeros)[1](list(map(ad.instantiate_zeros, cotangents)))
