@@ -90,6 +90,19 @@ class Arrangement:
         return {group: n for group, n in lengths.items() if n != getattr(self.problem, group)}
 
     @property
+    def direct_arrays(self) -> frozenset[int]:
+        problem, padded = self.problem, self.padding.keys()
+        is_direct = {
+            0: problem.lhs.is_k_contiguous and not padded & {"m", "k"},
+            1: problem.rhs.is_k_contiguous and not padded & {"n", "k"},
+            2: not (self.scales_after or padded & {"m", "k"}),
+            3: not (self.scales_after or padded & {"n", "k"}),
+            4: self.fuses_bias and "n" not in padded,
+        }
+        is_direct[4 + problem.has_bias] = self.fuses_all and not padded & {"m", "n"}
+        return frozenset(index for index, direct in is_direct.items() if direct)
+
+    @property
     def config(self) -> Config:
         """Gives what a table holds beside the algorithm. Empty fields are left out."""
         config = {

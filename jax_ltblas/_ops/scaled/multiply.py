@@ -26,7 +26,8 @@ from jax_ltblas._ops.matmul.product import (
     positions,
 )
 from jax_ltblas._ops.quantization import widened
-from jax_ltblas._ops.scaled.op import SCALED_MATMUL, ScaledMatmul, fills_card
+from jax_ltblas._ops.scaled.heuristics import fills_card
+from jax_ltblas._ops.scaled.op import SCALED_MATMUL, ScaledMatmul
 from jax_ltblas._ops.scaled.problem import (
     BothExtents,
     ScaledProblem,

@@ -16,7 +16,6 @@ from jax_ltblas._autotune.candidates import (
     KERNEL,
     Candidate,
     Computation,
-    Estimate,
     Measurement,
     StaleError,
     Verdict,
@@ -29,7 +28,6 @@ from jax_ltblas._autotune.samples import (
     OperandSet,
     Samples,
 )
-from jax_ltblas._autotune.surroundings import BYTES_RATE, LAUNCH, pass_microseconds
 from jax_ltblas._autotune.timing import Budget
 from jax_ltblas._core.dtypes import F32
 from jax_ltblas._core.errors import UnsupportedError
@@ -47,13 +45,13 @@ from jax_ltblas._ops.matmul.cublaslt import (
     find_algorithm,
     restore_algorithm,
 )
-from jax_ltblas._ops.matmul.heuristics import BF16_RATE, FP8_RATE
 from jax_ltblas._ops.matmul.op import MATMUL
 from jax_ltblas._ops.matmul.product import DEFAULT, Labels, Product, Terms, apply_epilogue
 from jax_ltblas._ops.matmul.transformations import Binder, spread_term
 from jax_ltblas._ops.matmul.tuning import FP8_TOLERANCE, WHOLE_BLOCKS, Shortlister, last_term_alone
 from jax_ltblas._ops.scaled import kernel
 from jax_ltblas._ops.scaled.arrangement import Arrangement, arrangements_for, execute
+from jax_ltblas._ops.scaled.heuristics import fills_card, judge, time_around_call
 from jax_ltblas._ops.scaled.problem import (
     BothExtents,
     ScaledProblem,
@@ -64,14 +62,6 @@ from jax_ltblas._runtime.gpu import cuda_major_version, require_fp8
 from jax_ltblas._runtime.libraries import load_cublaslt
 from jax_ltblas._runtime.target import Target
 
-# With fewer operations and bytes than these in each matrix, its launch takes the time.
-_FEWEST_FLOPS, _FEWEST_BYTES = 8e9, 16e6
-# The library's shortest kernel takes this many microseconds.
-_LEAST_TIME = 4
-# XLA takes this much longer to read operands that it converts.
-_XLA_READING = 1.2
-_LEAST_EFFICIENCY = 0.7
-
 # cuBLASLt's manual requires these for any scale finer than one a matrix.
 _FINE_SCALE_CAPABILITY, _FINE_SCALE_VERSION = (9, 0), 12_09_00
 _FINE_SCALES_NEED = "cuBLASLt's row and block scales need"
@@ -79,36 +69,6 @@ _FINE_SCALES_NEED = "cuBLASLt's row and block scales need"
 _B, _M, _N, _K = range(4)
 # Sample values of this deviation are well inside the range of either FP8 type.
 _DEVIATION = 32
-
-
-def judge(arrangement: Arrangement) -> Verdict:
-    problem = arrangement.problem
-    is_small = (
-        problem.flops < problem.batch * _FEWEST_FLOPS
-        and (problem.m + problem.n) * problem.k < _FEWEST_BYTES
-    )
-    if problem.batch > 1 and is_small:
-        return Verdict(False, "cuBLASLt would need a launch for each small matrix")
-    operand_bytes = problem.batch * (problem.m + problem.n) * problem.k
-    reading = operand_bytes / BYTES_RATE
-    handler = _LEAST_TIME + max(reading, problem.flops / FP8_RATE)
-    xla = LAUNCH + max(_XLA_READING * reading, problem.flops / BF16_RATE)
-    reason = "cuBLASLt applies the scales as it writes the result"
-    if arrangement.scales_after:
-        reason = "cuBLASLt reads the 8-bit operands faster"
-    if "vector128" in arrangement.modes:
-        xla += 2 * pass_microseconds(operand_bytes)
-        reason = "XLA would dequantise, and multiply in 16 bits or more"
-    return Verdict(True, reason, Estimate(xla, handler, direct_arrays(arrangement), reason))
-
-
-def fills_card(problem: ScaledProblem) -> bool:
-    """Says whether our kernel's tiles would keep most of the card busy."""
-    try:
-        best = Tiling.of(kernel.configs_for(problem)[0])
-    except UnsupportedError:
-        return False
-    return kernel.gemm_of(problem).efficiency(best) >= _LEAST_EFFICIENCY
 
 
 def config_of(arrangement: Arrangement, fields: AlgorithmFields | None) -> Config:
@@ -130,31 +90,8 @@ def on_library(arrangement: Arrangement, algorithm: Algorithm, how: str) -> Cand
         config_of(arrangement, algorithm.fields),
         f"{arrangement}; {how}",
         functools.partial(execute, arrangement, algorithm),
-        direct_arrays(arrangement),
+        arrangement.direct_arrays,
     )
-
-
-def direct_arrays(arrangement: Arrangement) -> frozenset[int]:
-    problem, padded = arrangement.problem, arrangement.padding.keys()
-    is_direct = {
-        0: problem.lhs.is_k_contiguous and not padded & {"m", "k"},
-        1: problem.rhs.is_k_contiguous and not padded & {"n", "k"},
-        2: not (arrangement.scales_after or padded & {"m", "k"}),
-        3: not (arrangement.scales_after or padded & {"n", "k"}),
-        4: arrangement.fuses_bias and "n" not in padded,
-    }
-    is_direct[4 + problem.has_bias] = arrangement.fuses_all and not padded & {"m", "n"}
-    return frozenset(index for index, direct in is_direct.items() if direct)
-
-
-def _time_around_call(arrangement: Arrangement) -> float:
-    """Estimates the time of the passes in which arrangements differ."""
-    problem, pads_rows = arrangement.problem, "m" in arrangement.padding
-    rows = problem.batch * arrangement.m
-    passes = [rows * arrangement.k] if pads_rows else []
-    if pads_rows or not arrangement.fuses_all:
-        passes.append(rows * arrangement.n * problem.dtype.itemsize)
-    return sum(map(pass_microseconds, passes))
 
 
 class ScaledMatmul(Op):
@@ -404,7 +341,7 @@ class ScaledMatmul(Op):
             return super().shortlist(problem, routine, target, seeds, seconds, budget)
         shortlister = Shortlister(
             target.gpu,
-            time_around_call=_time_around_call,
+            time_around_call=time_around_call,
             is_aligned=lambda _: True,
             config_of=config_of,
             arrangement_in=lambda config: arrangement_in(config, problem),
