@@ -49,15 +49,10 @@ class BatchNorm(nnx.BatchNorm):
     ) -> jax.Array:
         """Gives `activation(normalised * scale + bias + residual)`. Training updates moments."""
         running = Moments(self.mean[...], self.var[...])
-        scale, bias = (None if each is None else each[...] for each in (self.scale, self.bias))
+        scale, bias = _scale_and_bias(self)
         # The moments only take part in the promotion. A variance can exceed f16's range.
         x, _, _, scale, bias = self.promote_dtype((x, *running, scale, bias), dtype=self.dtype)
-        # Types promote as in `norm(x) + residual`, where our functions would keep x's type.
-        terms = [each for each in (scale, bias) if each is not None and self.dtype is None]
-        if residual is not None:
-            terms.append(residual)
-        dtype = jnp.result_type(self.dtype or x, *terms)
-        x = x.astype(dtype)
+        x = x.astype(_result_type(self, x, scale, bias, residual))
         shared: dict[str, Any] = {
             "axis": self.axis,
             "epsilon": self.epsilon,
@@ -122,18 +117,17 @@ class GroupNorm(nnx.GroupNorm):
 
     def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
         """Gives `activation(normalised * scale + bias)`."""
-        scale, bias = (None if each is None else each[...] for each in (self.scale, self.bias))
+        scale, bias = _scale_and_bias(self)
         x, scale, bias = self.promote_dtype((x, scale, bias), dtype=self.dtype)
         if x.shape[-1:] != (features := self.num_groups * self.group_size,):
             raise ValueError(f"GroupNorm: x {x.shape} must have {features} channels last")
-        terms = [each for each in (scale, bias) if each is not None and self.dtype is None]
         reduced = self.reduction_axes
         if reduced is not None:
             # Flax takes the last of them for the channels, whichever it names.
             reduced = sorted({axis % x.ndim for axis in np.atleast_1d(reduced).tolist()})[:-1]
         return in_groups(
             "GroupNorm",
-            x.astype(jnp.result_type(self.dtype or x, *terms)),
+            x.astype(_result_type(self, x, scale, bias)),
             scale,
             bias,
             self.num_groups,
@@ -145,3 +139,15 @@ class GroupNorm(nnx.GroupNorm):
             axis_name=self.axis_name,
             axis_index_groups=self.axis_index_groups,
         )
+
+
+def _scale_and_bias(layer: BatchNorm | GroupNorm) -> list[Any]:
+    return [None if each is None else each[...] for each in (layer.scale, layer.bias)]
+
+
+def _result_type(
+    layer: BatchNorm | GroupNorm, x: jax.Array, scale: Any, bias: Any, residual: Any = None
+) -> np.dtype:
+    """Promotes as in Flax's `norm(x) + residual`, where our functions would keep x's type."""
+    terms = (scale, bias, residual) if layer.dtype is None else (residual,)
+    return jnp.result_type(layer.dtype or x, *(each for each in terms if each is not None))
