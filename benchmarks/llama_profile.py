@@ -4,7 +4,7 @@ import collections
 
 import jax
 
-from jax_ltblas._bench.flax_models import LlamaSize, llama_rows
+from jax_ltblas._bench.llama import LlamaSize, llama_rows
 from jax_ltblas._core import jax_internals
 
 CALLS = 20

@@ -64,12 +64,12 @@ def standard_rows() -> list[Row]:
 
 def _flax_rows() -> list[Row]:
     try:
-        from jax_ltblas._bench.flax_models import flax_rows
+        from jax_ltblas._bench import llama, resnet
     except ImportError as error:
         message = f'The rows of Flax models are left out. They need the "flax" extra: {error}'
         warnings.warn(message, stacklevel=2)
         return []
-    return flax_rows()
+    return [resnet.resnet_row(resnet.ResNetSize()), *llama.layer_rows(), *llama.scanned_rows()]
 
 
 def rows_named_like(texts: list[str], rows: list[Row]) -> list[Row]:

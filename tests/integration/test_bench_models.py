@@ -28,23 +28,32 @@ def quickly_on_a_cpu(monkeypatch, brief_timing):
 
 
 @pytest.fixture
-def models():
+def nnx():
     # Flax relies on private names, so a new JAX can break it until its own next release.
-    pytest.importorskip("flax.nnx", exc_type=ImportError)
-    return importlib.import_module("jax_ltblas._bench.flax_models")
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+@pytest.fixture
+def resnet(nnx):
+    return importlib.import_module("jax_ltblas._bench.resnet")
+
+
+@pytest.fixture
+def llama(nnx):
+    return importlib.import_module("jax_ltblas._bench.llama")
 
 
 @pytest.mark.full
-def test_resnet_takes_the_same_step_on_both_kinds_of_layers(models):
-    cells = measure(models.resnet_row(models.ResNetSize((1,), 8, 8, 32)), None).cells
+def test_resnet_takes_the_same_step_on_both_kinds_of_layers(resnet):
+    cells = measure(resnet.resnet_row(resnet.ResNetSize((1,), 8, 8, 32)), None).cells
     assert not cells["default"].wrong
     assert cells["default"].loss == pytest.approx(cells["xla"].loss, rel=1e-3)
     assert cells["xla"].loss == pytest.approx(np.log(1000), rel=0.05)
 
 
 @pytest.mark.parametrize("spoilt", range(5))
-def test_each_of_resnet_s_results_is_checked(spoilt, models):
-    row = models.resnet_row(models.ResNetSize())
+def test_each_of_resnet_s_results_is_checked(spoilt, resnet):
+    row = resnet.resnet_row(resnet.ResNetSize())
     errors = [0.1 if index == spoilt < 3 else index == spoilt for index in range(5)]
     faulty = dataclasses.replace(
         row,
@@ -55,25 +64,25 @@ def test_each_of_resnet_s_results_is_checked(spoilt, models):
     assert measure(faulty, None).cells["default"].wrong
 
 
-def test_the_full_models_have_their_published_sizes(models):
+def test_the_full_models_have_their_published_sizes(nnx, resnet, llama):
     def parameters(make):
-        state = models.nnx.state(models.nnx.eval_shape(make), models.nnx.Param)
+        state = nnx.state(nnx.eval_shape(make), nnx.Param)
         return sum(leaf.size for leaf in jax.tree.leaves(state))
 
-    assert parameters(lambda: models.ResNet(models.ResNetSize(), True)) == 25_557_032
-    assert parameters(lambda: models.DecoderLayer(models.LlamaSize())) == 218_112_000
+    assert parameters(lambda: resnet.ResNet(resnet.ResNetSize(), True)) == 25_557_032
+    assert parameters(lambda: llama.DecoderLayer(llama.LlamaSize())) == 218_112_000
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("index", [0, 1], ids=["training", "sparse"])
-def test_llama_in_8_bits_stays_near_bf16(index, models):
-    row = models.llama_rows(models.LlamaSize(128, 256, 4, 2, 2, 32))[index]
+def test_llama_in_8_bits_stays_near_bf16(index, llama):
+    row = llama.llama_rows(llama.LlamaSize(128, 256, 4, 2, 2, 32))[index]
     cell = measure(dataclasses.replace(row, rounds=1), None).cells["default"]
     assert 0.01 < cell.distance < row.kind.tolerance
 
 
-def test_a_scanned_row_s_candidates_give_results_of_one_shape(models):
-    row = models.scanned_row(models.of_width(128, 4), 2)
+def test_a_scanned_row_s_candidates_give_results_of_one_shape(llama):
+    row = llama.scanned_row(llama.of_width(128, 4), 2)
     operands = jax.eval_shape(row.make_operands)
     assert jax.eval_shape(row.ours, *operands).shape == (1, 4, 128)
     assert jax.eval_shape(row.baseline, *operands).shape == (1, 4, 128)
@@ -81,8 +90,8 @@ def test_a_scanned_row_s_candidates_give_results_of_one_shape(models):
 
 @pytest.mark.full
 @pytest.mark.parametrize("form", [{}, {"in_fp8": True}, {"trains": True}], ids=str)
-def test_scanned_layers_agree_with_flax_s(form, models):
-    row = models.scanned_row(models.of_width(128, 4), 3, **form)
+def test_scanned_layers_agree_with_flax_s(form, llama):
+    row = llama.scanned_row(llama.of_width(128, 4), 3, **form)
     assert (
         measure(dataclasses.replace(row, rounds=1), None).cells["default"].distance
         < row.kind.tolerance
@@ -101,7 +110,7 @@ def test_cholesky_s_matrices_are_hermitian_and_positive_definite():
     assert np.linalg.eigvalsh(matrices).min() > 0.25
 
 
-def test_the_chart_s_rows_exist(models):
+def test_the_chart_s_rows_exist(nnx):
     assert set(HEADLINE_NAMES) <= {row.name for row in standard_rows()}
 
 
