@@ -19,7 +19,8 @@ from jax_ltblas._ops.matmul.arguments import Request, label_dot_general
 from jax_ltblas._ops.matmul.arrangement import arithmetic_of
 from jax_ltblas._ops.matmul.op import MATMUL
 from jax_ltblas._ops.matmul.problem import ProductProblem
-from jax_ltblas._ops.matmul.product import Activation, Terms, reference_product
+from jax_ltblas._ops.matmul.product import Activation, Terms
+from jax_ltblas._ops.matmul.reference import reference_product
 from jax_ltblas._ops.ragged.api import ragged_product
 
 

@@ -29,13 +29,8 @@ from jax_ltblas._ops.matmul.arguments import (
     with_epilogue,
 )
 from jax_ltblas._ops.matmul.op import MATMUL, dense_product
-from jax_ltblas._ops.matmul.product import (
-    Activation,
-    DimensionNumbers,
-    Product,
-    Terms,
-    reference_product,
-)
+from jax_ltblas._ops.matmul.product import Activation, DimensionNumbers, Product, Terms
+from jax_ltblas._ops.matmul.reference import reference_product
 from jax_ltblas._ops.quantized_products import quantized_product
 from jax_ltblas._ops.sparse.container import Sparse
 from jax_ltblas._ops.sparse.products import runs_sparse, sparse_matmul

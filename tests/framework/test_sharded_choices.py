@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import NamedSharding
 
 import jax_ltblas as lt
-from jax_ltblas._ops.matmul import product as matmul_product
+from jax_ltblas._ops.matmul import reference as matmul_reference
 from jax_ltblas.tuning import Table
 from jax_ltblas.tuning._results import find_problems
 
@@ -75,7 +75,7 @@ def test_so_is_one_that_goes_to_xla_whole(checks, k):
     mesh, a = make_mesh(), np.random.default_rng(0).integers(-128, -60, (4, k), "int8")
     specs = {"in_specs": spec(""), "out_specs": spec("")}
     f = jax.jit(jax.shard_map(product, mesh=mesh, axis_names={"x"}, **specs))
-    flag = mock.patch.object(matmul_product, "xla_checks_its_kernels", return_value=checks)
+    flag = mock.patch.object(matmul_reference, "xla_checks_its_kernels", return_value=checks)
     with as_on_cuda("auto"), flag:
         lowered = f.lower(placed := put(mesh, a, "_,y"))
     products = [line for line in lowered.as_text().splitlines() if "dot_general" in line]

@@ -22,7 +22,7 @@ from jax_ltblas._ops.batch_norm import cudnn
 from jax_ltblas._ops.linalg import inverse
 from jax_ltblas._ops.matmul import cublaslt, gemv
 from jax_ltblas._ops.matmul import op as matmul_op
-from jax_ltblas._ops.matmul import product as matmul_product
+from jax_ltblas._ops.matmul import reference as matmul_reference
 from jax_ltblas._ops.matmul.cublaslt import MatmulCall
 from jax_ltblas._ops.quantize_kernel import HELD_ROWS
 from jax_ltblas._ops.scaled import op as scaled_op
@@ -60,7 +60,7 @@ def lowering_for(gpu=None, card=H100):
     with (
         mock.patch.object(target, "current_target", return_value=found),
         mock.patch.object(matmul_op, "xla_checks_its_kernels", return_value=True),
-        mock.patch.object(matmul_product, "xla_checks_its_kernels", return_value=True),
+        mock.patch.object(matmul_reference, "xla_checks_its_kernels", return_value=True),
     ):
         yield
 

@@ -13,13 +13,8 @@ from jax_ltblas._autotune.candidates import Computation
 from jax_ltblas._core.dtypes import scale_dtype
 from jax_ltblas._ops.matmul.arrangement import Arrangement
 from jax_ltblas._ops.matmul.problem import ProductProblem
-from jax_ltblas._ops.matmul.product import (
-    Labels,
-    Terms,
-    apply_epilogue,
-    positions,
-    reference_product,
-)
+from jax_ltblas._ops.matmul.product import Labels, Terms, apply_epilogue, positions
+from jax_ltblas._ops.matmul.reference import reference_product
 
 
 def execute(

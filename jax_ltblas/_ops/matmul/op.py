@@ -56,7 +56,8 @@ from jax_ltblas._ops.matmul.heuristics import (
     writes_odd_result,
 )
 from jax_ltblas._ops.matmul.problem import ProductProblem
-from jax_ltblas._ops.matmul.product import Product, apply_epilogue, reference_product
+from jax_ltblas._ops.matmul.product import Product, apply_epilogue
+from jax_ltblas._ops.matmul.reference import reference_product
 from jax_ltblas._ops.matmul.tuning import Shortlister, hard_cases_of, random_operands, tolerance_of
 from jax_ltblas._runtime.gpu import (
     compute_capability,

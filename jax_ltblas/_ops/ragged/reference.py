@@ -17,7 +17,8 @@ from jax import lax
 from jax_ltblas._arrays.blocks import block_count, round_up
 from jax_ltblas._core.dtypes import BF16, F32, I32, scale_dtype
 from jax_ltblas._core.jax_internals import CanonicalPrecision, align_varying_axes
-from jax_ltblas._ops.matmul.product import Labels, Product, bf16_sums_in_f32, reference_product
+from jax_ltblas._ops.matmul.product import Labels, Product
+from jax_ltblas._ops.matmul.reference import bf16_sums_in_f32, reference_product
 
 _FEWEST_TILE_ROWS, _MOST_TILE_ROWS, _SYMBOLIC_TILE_ROWS = 8, 1024, 128
 # One turn of the loop gathers about this many elements.

@@ -22,10 +22,9 @@ from jax_ltblas._ops.matmul.product import (
     Terms,
     among,
     apply_epilogue,
-    long_fp8_sums,
     positions,
-    reference_product,
 )
+from jax_ltblas._ops.matmul.reference import long_fp8_sums, reference_product
 from jax_ltblas._ops.quantization import widened
 
 BothExtents = tuple[Extents, Extents]

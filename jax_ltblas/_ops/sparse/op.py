@@ -28,7 +28,8 @@ from jax_ltblas._op.op import Batched, Op
 from jax_ltblas._op.origins import Origin
 from jax_ltblas._op.partitioning.splitting import ShardingRule
 from jax_ltblas._ops.matmul.op import dense_product
-from jax_ltblas._ops.matmul.product import Terms, reference_product
+from jax_ltblas._ops.matmul.product import Terms
+from jax_ltblas._ops.matmul.reference import reference_product
 from jax_ltblas._ops.matmul.tuning import FP8_TOLERANCE
 from jax_ltblas._ops.scaled.multiply import multiply
 from jax_ltblas._ops.sparse.arrangement import (

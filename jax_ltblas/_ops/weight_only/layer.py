@@ -15,7 +15,8 @@ from jax_ltblas._arrays import blocks
 from jax_ltblas._arrays.codes import CODES_PER_WORD, Coded, Coding
 from jax_ltblas._core.options import Options
 from jax_ltblas._ops.matmul.op import dense_product
-from jax_ltblas._ops.matmul.product import Product, reference_product
+from jax_ltblas._ops.matmul.product import Product
+from jax_ltblas._ops.matmul.reference import reference_product
 from jax_ltblas._ops.ragged.op import RAGGED_ROWS
 from jax_ltblas._ops.ragged.reference import Ragged, over_batch
 from jax_ltblas._ops.weight_only.conversion import converted_product

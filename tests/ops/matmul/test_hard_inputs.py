@@ -10,7 +10,7 @@ import pytest
 
 import jax_ltblas as lt
 from jax_ltblas._core import jax_internals
-from jax_ltblas._ops.matmul import cublaslt, op, product
+from jax_ltblas._ops.matmul import cublaslt, op, reference
 from jax_ltblas._ops.matmul.cublaslt import AlgorithmFields
 
 from support.numbers import ACTIVATIONS, assert_close, small_integers, wide
@@ -279,7 +279,7 @@ def test_rows_of_2_gib():
 
 @pytest.mark.parametrize("dimensions", [(((1,), (1,)), ((), ())), (((0,), (0,)), ((), ()))])
 def test_xla_is_given_vast_rows_in_parts(dimensions, monkeypatch):
-    monkeypatch.setattr(product, "VAST_ROW_BYTES", 128)
+    monkeypatch.setattr(reference, "VAST_ROW_BYTES", 128)
     x = np.arange(3 * 67, dtype="float32").reshape(3, 67) % 5
     f = jax.jit(lambda x: lt.dot_general(x, x, dimensions, implementation="xla"))
     products = [line for line in f.lower(x).as_text().splitlines() if "dot_general" in line]
