@@ -37,8 +37,8 @@ class Checkpoint:
             raise InputError(f"config.json of {self.name} has no {kind.__name__} {key}")
         return value
 
-    def size(self, key: str, default: int | None = None) -> int:
-        if (value := self.setting(key, int, default)) < 1:
+    def size(self, key: str) -> int:
+        if (value := self.setting(key, int)) < 1:
             raise InputError(f"config.json of {self.name} has {key}={value}, which is not a size")
         return value
 
@@ -47,17 +47,16 @@ class Checkpoint:
         if (value := self._config.get(key, supported)) != supported:
             raise InputError(f"{self.name} has {key}={value!r}, but this needs {supported!r}")
 
-    def tensor(self, name: str, shape: tuple[int, ...], optional_prefix: str = "") -> np.ndarray:
+    def tensor(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         """In f32, whatever type it is stored in."""
         if self._weights is None:
             path = self.file("model.safetensors")
             with reading(path):
                 self._weights = safetensors.safe_open(path, "numpy")
-        stored = {name, optional_prefix + name}.intersection(self._weights.keys())
-        if not stored:
+        if name not in self._weights.keys():  # noqa: SIM118, as this is no mapping.
             raise InputError(f"{self.name} has no tensor {name}")
         with reading(f"tensor {name} of {self.name}"):
-            tensor = self._weights.get_tensor(min(stored))
+            tensor = self._weights.get_tensor(name)
         if tensor.shape != shape:
             raise InputError(f"tensor {name} of {self.name} has shape {tensor.shape}, not {shape}")
         return tensor.astype(np.float32, copy=False)

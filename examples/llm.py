@@ -169,8 +169,9 @@ def quantize(model: Model, name: str) -> Model:
 
 def save(model: Model, path: Path) -> None:
     # The file names no class of this script, so any program that has the package can read it.
-    with path.open("wb") as file:
+    with (partial := path.with_name(f"{path.name}.partial")).open("wb") as file:
         pickle.dump(vars(model) | {"config": tuple(model.config)}, file)
+    partial.replace(path)
 
 
 def restore(path: Path) -> Model:

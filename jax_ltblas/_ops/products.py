@@ -66,7 +66,7 @@ def matmul(
 
 
 Quantized.__matmul__ = matmul
-Quantized.__rmatmul__ = lambda b, a: matmul(a, b)
+Quantized.__rmatmul__ = Sparse.__rmatmul__ = lambda b, a: matmul(a, b)
 
 
 def dot_general(

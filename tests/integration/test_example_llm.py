@@ -278,6 +278,15 @@ def test_bad_input(change, arguments, message, tmp_path):
         run_script("generate", folder, *arguments)
 
 
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])
+@pytest.mark.every_case
+def test_a_file_that_was_cut_short(name, tmp_path):
+    folder, _ = write(tmp_path, CONFIG)
+    (folder / name).write_bytes((folder / name).read_bytes()[:20])
+    with pytest.raises(SystemExit, match=rf"\Aerror: cannot read .*{name}"):
+        run_script("generate", folder)
+
+
 @pytest.mark.full
 def test_pretrained_model_continues_a_list():
     try:

@@ -141,7 +141,9 @@ class Matmul(Op):
             return GEMV["routine"], CUBLASLT, KERNEL
         if small.serves(problem):
             return KERNEL, CUBLASLT, GEMV["routine"]
-        return (KERNEL, CUBLASLT) if writes_odd_result(problem) else self.routines
+        if writes_odd_result(problem):
+            return KERNEL, CUBLASLT
+        return self.routines if 1 in problem.mnk[:2] else (CUBLASLT, KERNEL)
 
     def configs(self, problem: ProductProblem, routine: str, target: Target) -> list[Config]:
         """Lists cuBLASLt's configs without their algorithms, which `search` adds."""

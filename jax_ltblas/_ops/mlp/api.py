@@ -23,8 +23,8 @@ from jax_ltblas._ops.mlp.op import MLP
 from jax_ltblas._ops.products import linear
 from jax_ltblas._ops.quantized_products import checked_operand
 from jax_ltblas._ops.ragged.api import ragged_dot
-from jax_ltblas._ops.recipes.dense import RECIPES, check_recipe
 from jax_ltblas._ops.recipes.mlp import mlp_in_8_bits
+from jax_ltblas._ops.recipes.recipe import RECIPES, check_recipe
 from jax_ltblas._ops.sparse.container import Sparse
 
 _PUBLIC_NAMES = {"gate": "w_gate", "up": "w_up", "bias": "up_bias", "down": "w_down"}

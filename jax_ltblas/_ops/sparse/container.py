@@ -1,7 +1,7 @@
 """`Sparse`, `sparsify` and `prune`."""
 
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +35,10 @@ class Sparse:
 
     _leaves: tuple[Any, ...]
     _storage: Storage
+    # The module that defines `matmul` sets this.
+    __rmatmul__: ClassVar[Callable[[Any, Any], jax.Array]]
+    # NumPy then leaves `x @ w` to this class.
+    __array_ufunc__ = None
 
     def __init__(self, *_: Any, **__: Any) -> None:
         raise TypeError("make a Sparse with lt.sparsify(w)")

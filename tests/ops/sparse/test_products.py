@@ -35,6 +35,12 @@ def sparse_calls(f, *arguments):
     return count("ltblas_sparse_product", f, *arguments)
 
 
+def test_the_operator_takes_a_sparse_weight():
+    w, x = lt.prune(small_integers((16, 8), "float32")), small_integers((3, 16), "float32", 1)
+    for rows in (x, jnp.asarray(x)):
+        assert_close(rows @ lt.sparsify(w), x @ np.asarray(w), 0)
+
+
 @every_way
 def test_one_token(way):
     w = np.tile(np.float16([[1], [1], [0], [0]]), (16, 64))
