@@ -258,7 +258,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
             values[i] = Activated(before), positive |= (before > 0) << i;
           }
         }
-        Pack::Rounding(values).Store<STREAMS>(result, place.pack, place.owned);
+        Pack::Rounding(values).Store<true>(result, place.pack, place.owned);
         if (IS_BACKWARD && EXTRA != kNothing)
           Pack::Rounding(cotangents)
               .Store<true>(static_cast<Result*>(extra_result), place.pack, place.owned);

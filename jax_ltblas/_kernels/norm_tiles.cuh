@@ -126,10 +126,9 @@ class Tile {
   __device__ int Steps() const { return steps_; }
 
   __device__ Place At(int step) const {
-    const unsigned count = (step * gridDim.y + blockIdx.y) * kRowLanes + RowLane();
-    const unsigned unit = MIRRORS ? units_ - 1 - count : count;
+    const unsigned unit = (step * gridDim.y + blockIdx.y) * kRowLanes + RowLane();
     const long long row = 1ll * item_ * rows_ + (IS_LONG ? unit / kExtentPacks : unit);
-    const unsigned owned = count < units_ ? kWholePack : 0;
+    const unsigned owned = unit < units_ ? kWholePack : 0;
     if (!IS_LONG) {
       const long long pitch = 1ll * channels_ * (EXTENT * FOLD) / PACK;
       return {row * pitch + (1ll * first_ / TILE * kLanes + Lane()), owned, row * (EXTENT * FOLD)};

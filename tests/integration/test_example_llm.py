@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+import jax_ltblas as lt
+
 from support.numbers import assert_close, relative_error, wide
-from support.ways import cpu
+from support.ways import cpu, library_calls
 
 CONFIG = {
     "model_type": "llama",
@@ -229,6 +232,24 @@ def test_finetuning_lowers_the_loss_and_changes_only_the_adapters(models):
     assert jax.tree.all(jax.tree.map(np.array_equal, frozen, model.stacks[0]))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "format_name"),
+    [("dense", None), ("dense", "int4"), ("mixed", None), ("mixed", "nvfp4"), ("awq", None)],
+)
+@pytest.mark.every_case
+def test_every_job_on_a_gpu(name, format_name, models):
+    model = llm.load(models[name][0])
+    model = jax.device_get(llm.quantize(model, format_name) if format_name else model)
+    expected, before = llm.perplexity(model, TOKENS), library_calls()
+    with jax.default_device(jax.devices("gpu")[0]), lt.options(deterministic=True):
+        assert llm.perplexity(model, TOKENS) == pytest.approx(expected, rel=0.03)
+        assert len(llm.generate(model, TOKENS[:4], 4)) == 4
+        first, *_, last = (loss for _, loss in itertools.islice(llm.finetune(model, TOKENS), 8))
+        assert last < first
+    assert library_calls() > before
+
+
 def test_script_reports_perplexity_in_each_format(models, capsys):
     folder, tensors = models["dense"]
     run_script("perplexity", folder)
@@ -282,7 +303,8 @@ def test_bad_input(change, arguments, message, tmp_path):
 @pytest.mark.every_case
 def test_a_file_that_was_cut_short(name, tmp_path):
     folder, _ = write(tmp_path, CONFIG)
-    (folder / name).write_bytes((folder / name).read_bytes()[:20])
+    path = Path(folder, name)
+    path.write_bytes(path.read_bytes()[:20])
     with pytest.raises(SystemExit, match=rf"\Aerror: cannot read .*{name}"):
         run_script("generate", folder)
 

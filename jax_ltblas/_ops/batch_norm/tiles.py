@@ -17,7 +17,6 @@ NORM = Kernel("norm.cu", "ltblas_norm", capability=(8, 0))
 
 Form = Literal["Elements", "Slabs", "Totals"]
 
-KNOBS: dict[str, Any] = {}
 _PACK_BYTES = 16
 # A multiprocessor holds this many of the kernel's threads.
 _RESIDENT_THREADS = 512
@@ -278,8 +277,6 @@ class Pass:
             "AHEAD": ahead,
             "HAS_ADDEND": has_addend,
             "BLENDS": blends,
-            "MIRRORS": KNOBS.get("mirrors", 0),
-            "STREAMS": KNOBS.get("streams", 1),
             "IS_BACKWARD": is_backward,
             "SOURCE": f"k{source}",
             "TARGET": f"k{target}",
