@@ -64,7 +64,8 @@ def tiers(rows: list[Row], known: Collection[str], suspect_tables: set[str]) -> 
     The README's rows and each table's first come before the others, and single operations before
     whole models, which take long to compile.
     """
-    headlines = [*itertools.chain(*render.HEADLINES.values()), *map(re.escape, HEADLINE_NAMES)]
+    headlines = [pattern for each in render.HEADLINES for pattern in each.patterns]
+    headlines += map(re.escape, HEADLINE_NAMES)
     counts, places = collections.Counter[Any](), {}
     for row in rows:
         table, is_model = render.table_of(row.name), bool(row.make_operands or row.is_training_step)

@@ -77,58 +77,76 @@ TABLES = {
     "sparse": Table("2:4", ("XLA", "Default", "PyTorch")),
 }
 
-# The README's lines. Each pattern matches whole names, and gives their geometric mean. A line is
-# left out until each of its patterns has a result.
-HEADLINES = {
-    "bf16 4096×50257×768": ["bf16 4096x50257x768"],
-    "bf16 4095×4097×4099": ["bf16 4095x4097x4099"],
-    "bf16 8192×3072×768, bias and GELU": ["bf16 8192x3072x768 bias gelu"],
-    "int8 4096×4096×4096, `b` stored [K,N]": ["int8 4096x4096x4096"],
-    "f16 8×1024×500000": ["f16 8x1024x500000"],
-    "`ragged_dot` 16384×1024×2048 in 32 groups, against lax's: alone; with both gradients": [
-        "ragged .* in 32",
-        "ragged .* in 32 and gradient",
-    ],
-    "With gradients: a SwiGLU block; a GELU block; the cross-entropy of 151,936 words": [
-        "SwiGLU block, 16384 .*",
-        "GELU block.*",
-        "cross-entropy 16384x151936x1024",
-    ],
-    "int4 weights of Llama-3-8B against bf16: 1 row; 16 rows; 128 rows": [
-        f"int4 weight {rows}x.*" for rows in (1, 16, 128)
-    ],
-    "FP8 8192×14336×4096 with block scales": ["fp8 8192x14336x4096 block scales"],
-    "The same shape with both backward products, quantising included, in FP8 against bf16: "
-    "row scales; block scales": ["fp8_row .*", "fp8_block .*"],
-    "GPT-2 small, loss and gradient, with `lt.accelerate` and no other change": ["GPT-2 .* 50257"],
-    "A model of Qwen3-0.6B's sizes, likewise": ["Qwen3.*"],
-    "Llama-3-8B layers under `scan`, likewise, on 16 tokens: bf16; FP8 against bf16": [
-        "scan of .* 4096, 16 tokens",
-        "scan of .* 4096, 16 tokens, fp8 .*",
-    ],
-    "ResNet-50 training step with `lt.nnx`, against Flax": ["ResNet-50 .*"],
-    "Llama-3-8B layer against bf16: training in FP8; forward with 2:4 FP8 weights": [
-        "Llama.* 1x8192 .* fp8_row .*",
-        "Llama.* 1x8192 .* sparse fp8 against .*",
-    ],
-    "Batch norm and ReLU with gradient, ResNet-50's shapes, against Flax's formula": [
-        r"batch norm bf16 \S+ and gradient"
-    ],
-    **{
-        f"Batched f32 `{name}`: 3×3; 8×8; {largest}×{largest}": [
-            rf"{row} f32 \d\d+ of {order}x{order}" for order in (3, 8, largest)
-        ]
-        for name, row, largest in (
-            ("inv", "inverse", 32),
-            ("solve", "solve", 32),
-            ("cholesky", "cholesky", 32),
-            ("eigh", "eigh", 16),
-            ("svd", "svd", 16),
-        )
-    },
-    "100,000 Kalman filters with a gradient, through `lt.accelerate`": ["Kalman .*"],
-    "2:4 sparse bf16 8192×14336×4096, against dense": ["2:4 bf16 8192x14336x4096"],
-}
+
+class Headline(NamedTuple):
+    """A line of the README's table."""
+
+    work: str
+    # Braces hold a pattern of whole names, and stand for the geometric mean of those rows' gains.
+    gains: str
+    ties: str
+
+    @property
+    def patterns(self) -> list[str]:
+        return re.findall(FIGURE, self.gains)
+
+
+FIGURE = r"\{(.*?)\}"
+# A line is left out until each of its patterns has a result.
+HEADLINES = (
+    Headline(
+        "[Training an unchanged language model](docs/accelerate.md)",
+        "{GPT-2 .* 50257} for GPT-2 small's step, and {Qwen3.*} at Qwen3-0.6B's sizes, in under "
+        "60% of the memory",
+        "Attention, and the large products themselves",
+    ),
+    Headline(
+        "[Serving 4- and 8-bit weights](docs/weights.md)",
+        "{int4 weight 1x.*} over bf16 for Llama 3 8B's int4 products on one token, and "
+        "{int4 weight 16x.*} on 16",
+        "Thousands of tokens at once, where bf16 is a little faster",
+    ),
+    Headline(
+        "[Decoding under `scan`](docs/implementations.md#stacked-layers)",
+        "{scan of .* 4096, 16 tokens} for Llama 3 8B's layers in bf16",
+        "Widths up to 1,024, and JAX after 0.12.0",
+    ),
+    Headline(
+        "[Mixtures of experts](docs/ragged.md)",
+        "{ragged .* in 32} over `lax.ragged_dot` with 32 experts, and "
+        "{ragged .* in 32 and gradient} with gradients",
+        "Groups of equal size, as a batched product",
+    ),
+    Headline(
+        "[FP8 and int8](docs/quantized.md)",
+        "{fp8 8192x14336x4096 block scales} for FP8 with block scales, and "
+        "{Llama.* 1x8192 .* fp8_row .*} over bf16 to train a Llama 3 8B layer",
+        "FP8 with tensor scales, where jnp is faster but less accurate",
+    ),
+    Headline(
+        "[2:4 sparse weights](docs/sparse.md)",
+        "{2:4 bf16 8192x14336x4096} over a dense bf16 product",
+        "Large FP8 products",
+    ),
+    Headline(
+        "[Awkward dense products](docs/operations.md)",
+        "{bf16 4096x50257x768} for an odd vocabulary, {f16 8x1024x500000} for a long K, and "
+        "{bf16 8192x3072x768 bias gelu} with bias and GELU",
+        "Large aligned products, gemv and transposes",
+    ),
+    Headline(
+        "[Batch and group norm](docs/batch_norm.md)",
+        r"{batch norm bf16 \S+ and gradient} with gradients on ResNet-50's shapes, and "
+        "{ResNet-50 .*} for its whole step",
+        "Inference, and norms of a few microseconds",
+    ),
+    Headline(
+        "[Many small matrices](docs/linear_algebra.md)",
+        r"{solve f32 \d+ of 8x8} for `solve` at 8×8, {cholesky f32 \d+ of 8x8} for `cholesky`, "
+        r"{eigh f32 \d+ of 8x8} for `eigh`, and {Kalman .*} for unchanged Kalman filters",
+        "Matrices beyond 64×64, or 16×16 for `eigh` and `svd`",
+    ),
+)
 SOFTWARE = {
     "jax": "JAX",
     "cublaslt": "cuBLASLt",
@@ -209,7 +227,8 @@ COLUMNS: dict[str, Callable[[Result, Table], str]] = {
     "Loss, XLA / default": of_both("loss", lambda loss: f"{loss:.5f}"),
     "Peak MiB, XLA / default": of_both("memory_bytes", lambda size: f"{size / 2**20:,.0f}"),
 }
-WORDY_HEADINGS = {"Row", "Default runs on", "Clock", "Problem (M×N×K)", "Card", "Software", "Dates"}
+README_HEADINGS = "Work", "Speed-up", "jnp is as good for"
+WORDY_HEADINGS = {"Row", "Default runs on", "Clock", "Card", "Software", "Dates", *README_HEADINGS}
 
 
 def markdown(headings: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
@@ -243,9 +262,12 @@ def headlines_text(results: Sequence[Result]) -> str:
         ratios = [ratio for each in matches if (ratio := cell_of(each, "default").ratio)]
         return report.speed_up(statistics.geometric_mean(ratios)) if ratios else ""
 
-    figures = {label: list(map(figure, patterns)) for label, patterns in HEADLINES.items()}
-    lines = ([label, "; ".join(each)] for label, each in figures.items() if all(each))
-    return markdown(["Problem (M×N×K)", "Speed-up"], lines)
+    lines = (
+        each._replace(gains=re.sub(FIGURE, lambda found: figure(found[1]), each.gains))
+        for each in HEADLINES
+        if all(map(figure, each.patterns))
+    )
+    return markdown(README_HEADINGS, lines)
 
 
 def setup_text(results: Sequence[Result]) -> str:

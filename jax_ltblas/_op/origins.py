@@ -75,7 +75,7 @@ def _moves_nothing(maker: ir.Operation, result: ir.Value) -> bool:
     return _long_sizes(maker.operands[0]) == _long_sizes(result)
 
 
-def stored_terms(value: ir.Value) -> list[ir.Value]:
+def stored_terms(value: Any) -> list[ir.Value]:
     """Gives the two arrays whose sum this is, if XLA must write both to memory, or else none."""
     if _maker_name(value) != "stablehlo.add":
         return []
@@ -87,7 +87,7 @@ def _maker_name(value: ir.Value) -> str | None:
     return value.owner.operation.name if isinstance(value, ir.OpResult) else None
 
 
-def _is_written(value: ir.Value) -> bool:
+def _is_written(value: Any) -> bool:
     while _maker_name(value) == "stablehlo.reshape":
         value = value.owner.operation.operands[0]
     return _maker_name(value) in _UNFUSED

@@ -80,14 +80,16 @@ def test_every_row_is_in_one_table_and_every_headline_has_rows(rows, script):
     assert {render.table_of(row.name) for row in rows} == set(render.TABLES)
     marked = re.findall(r"<!-- generated: (\w+)", (ROOT / "docs/performance.md").read_text("utf-8"))
     assert sorted(marked) == sorted([*render.TABLES, "setup"])
-    for pattern in itertools.chain(*render.HEADLINES.values()):
+    for pattern in itertools.chain(*(each.patterns for each in render.HEADLINES)):
         assert any(re.fullmatch(pattern, row.name) for row in rows), pattern
 
 
 def test_what_has_no_result_is_left_out_of_the_docs(script):
     render = script("render")
-    results = [result_of("f16 8x1024x500000"), result_of("inverse f32 64 of 4x4") | {"note": "Old"}]
-    assert render.headlines_text(results).splitlines()[2:] == ["| f16 8×1024×500000 | 2.00× |"]
+    results = list(map(result_of, ["2:4 bf16 8192x14336x4096", "f16 8x1024x500000"]))
+    results.append(result_of("inverse f32 64 of 4x4") | {"note": "Old"})
+    (line,) = render.headlines_text(results).splitlines()[2:]
+    assert "| 2.00× over a dense bf16 product |" in line
     table = render.table_text("inverse", results)
     assert table.splitlines()[2:] == ["| inverse f32 64 of 4×4 † | 10 | 5 (2.00×) |  |"]
     assert "|" not in render.table_text("cholesky", results)
