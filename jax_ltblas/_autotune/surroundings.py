@@ -144,9 +144,9 @@ class Surroundings(NamedTuple):
         note = "; slices are copied where small or unaligned" if copied else ""
         if self._in_place(candidate.direct_arrays):
             note += "; slices are used in place"
-        return candidate._replace(
-            description=candidate.description + note, run=_copying(run, copied) if copied else run
-        )
+        if copied:
+            candidate = candidate._replace(run=_copying(run, copied), run_on_sum=None)
+        return candidate._replace(description=candidate.description + note)
 
     def _costing_xla(self, what: XlaPays) -> set[int]:
         return {index for index, each in self.neighbours.items() if each.xla_pays is what}

@@ -95,12 +95,12 @@ def norm(source, target, is_backward, **tiling):
     flags = {"IS_BF16": 1, "RESULT_IS_BF16": 1, "HAS_MASK": 1, "MASKS_ELEMENTS": 0}
     sizes = {"RESULT_BYTES": 2, "THREADS": 256, "SHARED_BYTES": 2**16, "PACK": 8, "AHEAD": 2}
     stage = {"SOURCE": source, "TARGET": target, "IS_BACKWARD": is_backward, "FOLD": 1}
-    return own(
-        "norm.cu", **flags, **sizes, **stage, **tiling, ACTIVATION="kSilu", EXTRA="kResidual"
-    )
+    extras = {"ACTIVATION": "kSilu", "EXTRA": "kResidual", "HAS_ADDEND": 0}
+    return own("norm.cu", **flags, **sizes, **stage, **extras | tiling, BLENDS=1 - is_backward)
 
 
-NORM = {"ltblas_norm": [8] * 17 + [4] * 5}
+NORM = {"ltblas_norm": [8] * 22 + [4] * 8}
+ON_A_SUM = {"HAS_ADDEND": 1, "ACTIVATION": "kRelu", "EXTRA": "kBits", "TILE": 8, "GROUP_SIZE": 1}
 FEW = {"CLUSTER_ROWS": 16, "CLUSTER_COLUMNS": 16, "WARP_COLUMNS": 16, "STEPS": 2, "STAGES": 2}
 MANY = {"CLUSTER_ROWS": 32, "TILE_N": 32, "CLUSTER_COLUMNS": 128, "STAGES": 2, "SPLITS": 2}
 
@@ -118,6 +118,7 @@ COMPILE_CASES = [
     ("sm_90", quantize("bfloat16", E4M3, HELD_ROWS), ROWS),
     ("sm_80", norm("kSlabs", "kElements", 0, TILE=40, GROUP_SIZE=5, EXTENT=1, IS_LONG=0), NORM),
     ("sm_90", norm("kElements", "kElements", 1, TILE=1, GROUP_SIZE=1, EXTENT=289, IS_LONG=1), NORM),
+    ("sm_80", norm("kElements", "kSlabs", 1, **ON_A_SUM, EXTENT=1, IS_LONG=0), NORM),
     ("sm_89", tokens(), {"ltblas_quantize_tokens": [8] * 19 + [4] * 3}),
     ("sm_90a", on_8_bit_gemm("gemm.cu", "s32.s8.s8", 0), {}),
     (

@@ -21,6 +21,7 @@ from jax_ltblas._ops.batch_norm.reference import (
     apply_epilogue,
     bits_of,
     blank_reserve,
+    blending,
     reserve_bytes,
     through_activation,
     tiled_size,
@@ -229,7 +230,12 @@ def inference(arrangement: Arrangement, gpu: Any, x: jax.Array, *rest: jax.Array
     return [_finished(arrangement, y, rest[4:])]
 
 
-def forward(arrangement: Arrangement, gpu: Any, x: jax.Array, *rest: jax.Array) -> Arrays:
+def forward(arrangement: Arrangement, gpu: Any, *operands: jax.Array) -> Arrays:
+    run = functools.partial(_normalise, arrangement, gpu)
+    return blending(run, arrangement.problem.norm)(*operands)
+
+
+def _normalise(arrangement: Arrangement, gpu: Any, x: jax.Array, *rest: jax.Array) -> Arrays:
     problem, call, residual = arrangement.problem, arrangement.call, rest[2:]
     norm, rows = problem.norm, problem.rows
     y, mean, inverse, variance, *reserve = call_forward(

@@ -76,7 +76,7 @@ class _Pass(NormOp):
                 workspaces_for(arrangement.call, target.gpu)
             except UnsupportedError as error:
                 raise UnsupportedError(f"cuDNN refuses it on this GPU: {error}") from None
-        run = blending(_step_of(cudnn, problem, arrangement, target.gpu), problem.norm)
+        run = _step_of(cudnn, problem, arrangement, target.gpu)
         direct = _direct_arrays(arrangement)
         return Candidate("ffi", arrangement.config, str(arrangement), run, direct)
 
@@ -94,7 +94,7 @@ class _Pass(NormOp):
         return None
 
     def sample_inputs(self, problem: NormProblem) -> Samples:
-        norm = problem.norm.replace(epsilon=_EPSILON, blend=None)
+        norm = problem.norm.replace(epsilon=_EPSILON)
         array = Operand(problem.shape, problem.dtype, indexes=LEVELS)
         near_one = Operand(problem.channel_shape, scale_dtype(problem.dtype), 0.1, 1.0)
         operands = [array, near_one, near_one._replace(deviation=0.5, mean=-1.0)]
@@ -102,13 +102,15 @@ class _Pass(NormOp):
             operands += [near_one, near_one]
         if norm.has_residual:
             operands.append(array._replace(indexes=2, deviation=_FAR_FROM_KINK))
+        if norm.blend:
+            operands += [near_one, near_one]
         if norm.is_differentiated and problem.is_training:
             operands.append(array._replace(indexes=None))
         infer, forward, backward = (
             functools.partial(step, norm=norm)
             for step in (reference_inference, reference_forward, reference_backward)
         )
-        both = functools.partial(_both_passes, norm, forward, backward)
+        both = functools.partial(_both_passes, norm, blending(forward, norm), backward)
         step: Step = "both" if problem.is_training else "inference"
         tamed = dataclasses.replace(problem, norm=norm, step=step)
         reference = both if problem.is_training else infer
@@ -332,12 +334,15 @@ def _both_passes(
     norm: Norm, forward: Computation, backward: Computation, *operands: jax.Array
 ) -> Arrays:
     """Runs a training step for the tuner. With a backward pass, the last operand is dy."""
+    count = 2 if norm.blend else 0
     if not norm.is_differentiated:
-        return forward(*operands)[:3]
-    y, *rest = forward(*operands[:-1])
+        return forward(*operands)[: count + 3]
+    results = forward(*operands[:-1])
+    updated, (y, *rest) = results[:count], results[count:]
     # In a model, the rest of the network stands between the passes.
     y, dy = lax.optimization_barrier((y, operands[-1]))
-    return [y, *rest[:2], *backward(dy, *Saved.of(norm, operands[:-1], [y, *rest]).operands)]
+    saved = Saved.of(norm, operands[: 3 + norm.has_residual], [y, *rest])
+    return [*updated, y, *rest[:2], *backward(dy, *saved.operands)]
 
 
 # With None for `options`, the functions below and their rules bind no primitive.

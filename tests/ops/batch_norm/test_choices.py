@@ -9,7 +9,9 @@ import pytest
 
 import jax_ltblas as lt
 from jax_ltblas._autotune.candidates import StaleError
+from jax_ltblas._autotune.samples import drawn_sets
 from jax_ltblas._autotune.timing import Budget
+from jax_ltblas._op.neighbours import CALLS_READ_IN_PLACE
 from jax_ltblas._ops.batch_norm import cudnn, op
 from jax_ltblas._ops.batch_norm.cudnn import Call, workspaces_for
 from jax_ltblas._runtime.gpu import local_gpu
@@ -22,7 +24,7 @@ from support.processes import nvidia_file, run_python
 from support.programs import lower_for_cuda, shaped
 from support.replay import described_gpu, lowering_for, replaying
 from support.tuning import restored
-from support.ways import cpu, library_calls, running
+from support.ways import cpu, library_calls, library_ways, running
 
 
 def step(x, epilogue="relu", **keywords):
@@ -332,3 +334,35 @@ def test_results_do_not_depend_on_what_their_buffers_held(way, axis, epilogue, r
         results = jax.jit(f, donate_argnums=0, keep_unused=True)(spare, arguments)
         assert_all_close(results, expected, 0)
     assert all(x.is_deleted() for x in jax.tree.leaves(spare))
+
+
+@library_ways
+@pytest.mark.parametrize("is_differentiated", [False, True])
+def test_the_tuner_runs_the_update_of_running_moments_too(is_differentiated, way):
+    def f(x):
+        return step(x, "add_relu", running=lt.Moments(0.0, 1.0), momentum=0.5)
+
+    def g(x):
+        return lt.batch_norm(x, None, None, running=lt.Moments(0.0, 1.0))
+
+    with running(way):
+        (found,), _ = find_problems(f if is_differentiated else g, [normal((48, 16))])
+        samples = found.op.sample_inputs(found.problem)
+        operands = next(drawn_sets(samples.operands))
+        expected = samples.reference(*operands)
+        assert [each.ndim for each in expected[:3]] == [1, 1, 2]
+        for routine in found.op.routines:
+            config = found.op.configs(samples.problem, routine, found.target)[0]
+            run = found.op.candidate(samples.problem, config, found.target).run
+            assert_all_close(list(jax.jit(run)(*operands)), list(expected), samples.tolerance)
+
+
+@pytest.mark.skipif(not CALLS_READ_IN_PLACE, reason="this XLA copies every slice")
+def test_an_unaligned_slice_is_copied_for_a_backward_pass_on_a_sum_too():
+    def loss(x, residual, w):
+        y, _ = lt.batch_norm(x[1:], None, None, residual=residual, activation="relu")
+        return ((y @ w) ** 2).sum() + ((y @ w.T) ** 2).sum()
+
+    shapes = shaped(2**16 + 1, 20), shaped(2**16, 20), shaped(20, 20)
+    lowered = lower_for_cuda(jax.grad(loss), *shapes, implementation="auto")
+    assert str(lowered).count("optimization_barrier") == 2

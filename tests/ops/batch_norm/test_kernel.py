@@ -92,7 +92,7 @@ def test_a_mask_whose_first_valid_value_comes_late_and_is_an_outlier(axis):
 @kernel_ways
 @pytest.mark.parametrize(("dtype", "axis"), [("bfloat16", 1), ("float32", 1), ("float16", 0)])
 def test_a_cotangent_that_is_a_sum_of_products_is_added_by_the_kernel(dtype, axis, way):
-    shape = (8200, 24) if axis else (24, 8200)
+    shape = (24000, 24) if axis else (24, 24000)
     arguments = Arguments.draw(shape, axis, dtype, "add_relu")
     expected = Reference(arguments, "add_relu", axis)
     terms = [expected.cotangent(arguments.x.dtype) * each for each in (1, -4)]
