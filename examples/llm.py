@@ -25,6 +25,7 @@ import jax_ltblas as lt
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(__file__).with_name("text.txt")
+JOBS = {"generate": "continue a prompt", "perplexity": "score a text", "finetune": "learn a text"}
 FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 MIXTRAL_NAMES = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 # Each format has a type, and the block of a weight [N, K] that shares a scale.
@@ -361,17 +362,22 @@ def encode(tokenizer: Any, model: Model, text: str, name: str, least: int) -> li
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=["generate", "perplexity", "finetune"])
-    parser.add_argument("--model", default=MODEL, metavar="NAME_OR_FOLDER", help="%(default)s")
-    parser.add_argument("--format", choices=FORMATS, help="quantise the layers' weights first")
-    parser.add_argument("--prompt", default="The best way to learn a language is")
-    parser.add_argument("--tokens", type=int, default=64, help="how many to generate")
-    parser.add_argument("--text", type=Path, default=TEXT, metavar="FILE", help="to score or learn")
-    parser.add_argument("--steps", type=int, default=20, help="how many to train for")
-    parser.add_argument("--save", type=Path, metavar="FILE", help="write the model after the job")
-    parser.add_argument("--restore", type=Path, metavar="FILE", help="a trusted file from --save")
+    jobs = parser.add_subparsers(dest="job", required=True)
+    for name, purpose in JOBS.items():
+        add = jobs.add_parser(name, help=purpose).add_argument
+        add("--model", default=MODEL, metavar="NAME_OR_FOLDER", help="%(default)s")
+        add("--format", choices=FORMATS, help="quantise the layers' weights first")
+        add("--save", type=Path, metavar="FILE", help="write the model after the job")
+        add("--restore", type=Path, metavar="FILE", help="a trusted file from --save")
+        if name == "generate":
+            add("--prompt", default="The best way to learn a language is")
+            add("--tokens", type=int, default=64, help="how many to generate")
+        else:
+            add("--text", type=Path, default=TEXT, metavar="FILE", help="in UTF-8")
+        if name == "finetune":
+            add("--steps", type=int, default=20, help="how many to train for")
     arguments = parser.parse_args(argv)
-    if min(arguments.tokens, arguments.steps) < 1:
+    if any(vars(arguments).get(count, 1) < 1 for count in ("tokens", "steps")):
         raise InputError("--tokens and --steps must be at least 1")
     if arguments.save and (arguments.save.is_dir() or not arguments.save.parent.is_dir()):
         raise InputError(f"--save needs a file in a folder that exists, not {arguments.save}")
@@ -381,7 +387,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 @exit_on_bad_input()
 def main(argv: list[str] | None = None) -> None:
     arguments = parse(argv)
-    tokenizer, text = load_tokenizer(arguments.model), read_text(arguments.text)
+    text = arguments.prompt if arguments.job == "generate" else read_text(arguments.text)
+    tokenizer = load_tokenizer(arguments.model)
     model = restore(arguments.restore) if arguments.restore else load(arguments.model)
     is_dense = not any(map(is_quantized, jax.tree.leaves(model, is_quantized)))
     if arguments.format and not is_dense:
@@ -391,7 +398,7 @@ def main(argv: list[str] | None = None) -> None:
         model, is_dense = quantize(model, name), False
 
     if arguments.job == "generate":
-        prompt = encode(tokenizer, model, arguments.prompt, "the prompt", least=1)
+        prompt = encode(tokenizer, model, text, "the prompt", least=1)
         # The first call compiles, so the second is the one to time.
         generate(model, prompt, arguments.tokens)
         start = time.perf_counter()

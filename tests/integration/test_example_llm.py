@@ -175,7 +175,8 @@ def logits(model):
 
 
 def run_script(job, folder, *arguments):
-    llm.main([job, "--model", str(folder), "--text", f"{folder}/text.txt", *map(str, arguments)])
+    text = [] if job == "generate" else ["--text", f"{folder}/text.txt"]
+    llm.main([job, "--model", str(folder), *text, *map(str, arguments)])
 
 
 def table(output):
@@ -275,6 +276,17 @@ def test_script_finetunes_saves_and_restores(models, tmp_path, capsys):
     expected = [3, 1, *llm.generate(llm.restore(file), [3, 1], 4)]
     assert list(map(int, re.findall(r"\d+", text))) == expected
     assert re.fullmatch(r"4 tokens, [\d.]+ a second", speed)
+
+
+@pytest.mark.parametrize(
+    ("job", "option"),
+    [("generate", "--text"), ("perplexity", "--prompt"), ("finetune", "--tokens")],
+)
+@pytest.mark.every_case
+def test_an_option_of_another_job_is_refused(job, option, capsys):
+    with pytest.raises(SystemExit):
+        llm.parse([job, option, "1"])
+    assert f"unrecognized arguments: {option}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
