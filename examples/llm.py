@@ -61,6 +61,8 @@ class Model:
     stacks: list[Weights]
     norm: jax.Array
     untied_head: Any
+    # The name or folder that it was loaded from, which has its tokenizer.
+    source: str = dataclasses.field(default=MODEL, metadata={"static": True})
 
     @property
     def head(self) -> Any:
@@ -150,6 +152,7 @@ def load(name_or_folder: str, dtype: Any = jnp.bfloat16) -> Model:
             [stack(run) for _, run in itertools.groupby(layers, form)],
             cast(tensors["model.norm.weight"]),
             None if settings.get("tie_word_embeddings") else cast(tensors["lm_head.weight"]),
+            str(Path(folder).resolve()) if folder == name_or_folder else name_or_folder,
         )
 
 
@@ -365,7 +368,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     jobs = parser.add_subparsers(dest="job", required=True)
     for name, purpose in JOBS.items():
         add = jobs.add_parser(name, help=purpose).add_argument
-        add("--model", default=MODEL, metavar="NAME_OR_FOLDER", help="%(default)s")
+        add("--model", metavar="NAME_OR_FOLDER", help=f"{MODEL}, or that of --restore")
         add("--format", choices=FORMATS, help="quantise the layers' weights first")
         add("--save", type=Path, metavar="FILE", help="write the model after the job")
         add("--restore", type=Path, metavar="FILE", help="a trusted file from --save")
@@ -388,8 +391,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 def main(argv: list[str] | None = None) -> None:
     arguments = parse(argv)
     text = arguments.prompt if arguments.job == "generate" else read_text(arguments.text)
-    tokenizer = load_tokenizer(arguments.model)
-    model = restore(arguments.restore) if arguments.restore else load(arguments.model)
+    model = restore(arguments.restore) if arguments.restore else load(arguments.model or MODEL)
+    tokenizer = load_tokenizer(arguments.model or model.source)
     is_dense = not any(map(is_quantized, jax.tree.leaves(model, is_quantized)))
     if arguments.format and not is_dense:
         raise InputError("--format needs a dense model, but this one is quantised already")

@@ -289,6 +289,17 @@ def test_an_option_of_another_job_is_refused(job, option, capsys):
     assert f"unrecognized arguments: {option}" in capsys.readouterr().err
 
 
+def test_a_restored_model_finds_its_own_tokenizer(models, tmp_path, monkeypatch, capsys):
+    folder, file = Path(models["dense"][0]), tmp_path / "saved"
+    job = ["generate", "--prompt", "w3 w1", "--tokens", "2"]
+    monkeypatch.chdir(folder.parent)
+    llm.main([*job, "--model", folder.name, "--save", str(file)])
+    expected = capsys.readouterr().out.splitlines()[0]
+    monkeypatch.chdir(tmp_path)
+    llm.main([*job, "--restore", str(file)])
+    assert capsys.readouterr().out.splitlines()[0] == expected
+
+
 @pytest.mark.parametrize(
     ("change", "arguments", "message"),
     [
