@@ -24,6 +24,10 @@ class Checkpoint:
             if not (path := Path(self.name, name)).is_file():
                 raise InputError(f"{self.name} has no {name}")
             return path
+        if Path(self.name).is_file():
+            raise InputError(f"{self.name} is a file, but a model is a folder or a name")
+        if self.name.startswith((".", "/", "~")):
+            raise InputError(f"there is no folder {self.name}")
         with reading(f"{name} from huggingface.co, as {self.name!r} is not a folder"):
             return Path(huggingface_hub.hf_hub_download(self.name, name))
 

@@ -1,6 +1,7 @@
 """Turns bad input into an error of one line."""
 
 import contextlib
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -26,7 +27,17 @@ def read_text(path: Path) -> str:
         try:
             return path.read_text(encoding="utf-8-sig")
         except UnicodeDecodeError:
-            raise InputError(f"{path} is not UTF-8 text") from None
+            raise InputError(f"{path} is not UTF-8 text, so save it again as UTF-8") from None
+
+
+def check_writable(path: Path) -> None:
+    """Fails before a long job, and not after it."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise InputError(f"{path} must be a file in a folder that exists")
+    try:
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise InputError(f"cannot write in {path.parent}: {error.strerror}") from None
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from checkpoint import Checkpoint
-from inputs import InputError, exit_on_bad_input, read_text, reading
+from inputs import InputError, check_writable, exit_on_bad_input, read_text, reading
 from tokenizers import Tokenizer
 
 import jax_ltblas as lt
@@ -180,7 +180,7 @@ def save(model: Model, path: Path) -> None:
 
 def restore(path: Path) -> Model:
     """A pickle can run code, so restore only files that you trust."""
-    with reading(path), path.open("rb") as file:
+    with reading(f"{path} as a file from --save"), path.open("rb") as file:
         fields = pickle.load(file)
         return Model(**fields | {"config": Config(*fields["config"])})
 
@@ -382,8 +382,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     arguments = parser.parse_args(argv)
     if any(vars(arguments).get(count, 1) < 1 for count in ("tokens", "steps")):
         raise InputError("--tokens and --steps must be at least 1")
-    if arguments.save and (arguments.save.is_dir() or not arguments.save.parent.is_dir()):
-        raise InputError(f"--save needs a file in a folder that exists, not {arguments.save}")
+    if arguments.save:
+        check_writable(arguments.save)
     return arguments
 
 

@@ -313,6 +313,10 @@ def test_a_restored_model_finds_its_own_tokenizer(models, tmp_path, monkeypatch,
         ({}, ["--tokens", 0], "at least 1"),
         ({}, ["--restore", "/no/such/file"], "No such file"),
         ({}, ["--save", "/no/such/file"], "a folder that exists"),
+        ({}, ["--save", "/proc/file"], "cannot write in /proc"),
+        ({}, ["--restore", llm.TEXT], "as a file from --save"),
+        ({}, ["--model", llm.TEXT], "is a file, but a model is a folder"),
+        ({}, ["--model", "./no/such/folder"], "there is no folder"),
     ],
 )
 @pytest.mark.every_case
