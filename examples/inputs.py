@@ -41,6 +41,16 @@ def check_writable(path: Path) -> None:
 
 
 @contextlib.contextmanager
+def the_extra() -> Iterator[None]:
+    """Says what to install if an import fails."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        error.add_note('The examples need the "examples" extra: pip install ".[examples]"')
+        raise
+
+
+@contextlib.contextmanager
 def exit_on_bad_input() -> Iterator[None]:
     try:
         yield

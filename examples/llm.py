@@ -12,16 +12,18 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
-from checkpoint import Checkpoint
-from inputs import InputError, check_writable, exit_on_bad_input, read_text, reading
-from tokenizers import Tokenizer
+from inputs import InputError, check_writable, exit_on_bad_input, read_text, reading, the_extra
 
 import jax_ltblas as lt
+
+with the_extra():
+    import huggingface_hub
+    import optax
+    from checkpoint import Checkpoint
+    from tokenizers import Tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(__file__).with_name("text.txt")

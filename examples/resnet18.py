@@ -8,11 +8,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from checkpoint import Checkpoint
-from flax import nnx
-from images import noise_images, read_image
-from inputs import exit_on_bad_input
-from resnet18_model import ResNet18, load
+from inputs import exit_on_bad_input, the_extra
+
+with the_extra():
+    from checkpoint import Checkpoint
+    from flax import nnx
+    from images import noise_images, read_image
+    from resnet18_model import ResNet18, load
 
 MODEL = "timm/resnet18.a1_in1k"
 # Rounding flips a ReLU now and then. Larger steps amplify that, until any two runs part ways.

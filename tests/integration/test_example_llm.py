@@ -3,6 +3,8 @@
 import itertools
 import json
 import re
+import runpy
+import sys
 from pathlib import Path
 
 import jax
@@ -334,6 +336,14 @@ def test_a_file_that_was_cut_short(name, tmp_path):
     path.write_bytes(path.read_bytes()[:20])
     with pytest.raises(SystemExit, match=rf"\Aerror: cannot read .*{name}"):
         run_script("generate", folder)
+
+
+@pytest.mark.parametrize(("script", "module"), [("llm.py", "optax"), ("resnet18.py", "flax")])
+@pytest.mark.every_case
+def test_a_missing_package_names_the_extra(script, module, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ModuleNotFoundError, match='the "examples" extra'):
+        runpy.run_path(str(llm.TEXT.with_name(script)))
 
 
 @pytest.mark.full
