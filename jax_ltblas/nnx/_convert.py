@@ -172,6 +172,7 @@ def _planned_experts(
     if not (plans := list(plan_experts(layers, nodes, experts, request.freezing))):
         raise ValueError(
             f"convert: experts={experts!r} selects no nnx.Param of three axes or more in a module "
-            "of your own. For Flax's layers, stacked or not, use weights."
+            "of your own. To select by name, use nnx.PathContains(name). For Flax's layers, "
+            "stacked or not, use weights."
         )
     return plans

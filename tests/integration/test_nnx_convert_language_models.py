@@ -167,7 +167,7 @@ def test_bare_stacks_are_quantised_when_named():
     model = Experts()
     assert "experts=" in lt.nnx.convert(model)[0].reason
     expected = call(model, X)
-    with pytest.raises(ValueError, match=r"selects no nnx\.Param"):
+    with pytest.raises(ValueError, match=r"selects no nnx\.Param.*PathContains"):
         lt.nnx.convert(model, experts=nnx.PathContains("gate"), **INT8)
     report = lt.nnx.convert(model, experts=nnx.Param, **INT8)
     assert {e.path: e.action for e in report} == {"up": "quantized", "down": "quantized"}
