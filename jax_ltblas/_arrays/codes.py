@@ -49,7 +49,7 @@ def codes_of(values: jax.Array) -> jax.Array:
 
 def nearest_e2m1_codes(x: jax.Array) -> jax.Array:
     """Rounds with ties to the even code, and saturates."""
-    codes, size = jnp.signbit(x).astype(U8) * 8, jnp.abs(x)
+    codes, size = jnp.signbit(x).astype(U8) << 3, jnp.abs(x)
     for below, midpoint in enumerate(_E2M1_MIDPOINTS):
         codes += (size >= midpoint if below % 2 else size > midpoint).astype(U8)
     return codes
@@ -62,7 +62,8 @@ def values_of(codes: jax.Array, dtype: np.dtype) -> jax.Array:
 def _numbers(codes: jax.Array, dtype: np.dtype) -> jax.Array:
     """Gives what 4-bit codes stand for, by arithmetic that XLA can fuse."""
     if dtype != E2M1:
-        return (codes.astype(I8) ^ 8) - 8 if dtype == I4 else codes.astype(I8)
+        # On a CPU, XLA misreads an 8-bit constant that two fused additions share, so this shifts.
+        return codes.astype(I8) << 4 >> 4 if dtype == I4 else codes.astype(I8)
     size = (codes & 7).astype(I32)
     # The code 2 is one, whose f32 exponent is 127. Below it lies e2m1's only subnormal.
     normal = lax.bitcast_convert_type(size + 252 << 22, F32)

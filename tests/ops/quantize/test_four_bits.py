@@ -221,3 +221,15 @@ def test_what_four_bits_cannot_do():
         lt.quantize(x, jnp.int4, implementation="kernel")
     with pytest.raises(TypeError, match="must have 8-bit values"):
         lt.sparsify(lt.quantize(lt.prune(x), jnp.int4))
+
+
+@every_type
+def test_two_weights_in_one_fusion_on_a_cpu(dtype):
+    with cpu():
+        stacks = (normal((4, 256, 256), seed=seed) for seed in range(2))
+        weights = [lt.quantize(w, dtype, (32, 1), contracting_axis=-2) for w in stacks]
+
+        def total(a, b):
+            return a.dequantize().sum(0) + b.dequantize().sum(0)
+
+        assert_close(jax.jit(total)(*weights), wide(total(*weights)), 1e-2)
