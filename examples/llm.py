@@ -267,7 +267,9 @@ def _generate(model: Model, prompt: jax.Array, count: int) -> tuple[jax.Array, j
     size, stop_tokens = model.config.head_size, jnp.array(model.config.stop_tokens, int)
     depth = sum(len(layers["input_layernorm"]) for layers in model.stacks)
     heads = model.stacks[0]["self_attn.k_proj"].shape[1] // size
-    cache = jnp.zeros((depth, 2, 1, len(prompt) + count, heads, size), model.norm.dtype)
+    # On a CPU, JAX 0.12.1 aborts in compiling for some very short caches.
+    length = max(len(prompt) + count, 32)
+    cache = jnp.zeros((depth, 2, 1, length, heads, size), model.norm.dtype)
 
     def extend(new: jax.Array, tokens: jax.Array, end: Any, cache: jax.Array) -> Any:
         hidden, cache = forward(model, new[None], end - len(new), cache)
