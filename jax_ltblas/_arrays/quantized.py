@@ -30,6 +30,9 @@ from jax_ltblas._op.derivatives import Jvp, with_jvp
 # Beside 4-bit values, a scale of one of these types stays as it is.
 _NARROW_SCALES = F16, BF16, E4M3, E8M0
 
+# Flax's layers read a weight as `weight[...]`, so that is where one that was not converted fails.
+HOW_TO_ADOPT = "If a Flax layer holds it, call lt.nnx.convert on the model first."
+
 # Training must stay away from a quantised weight that it was not asked to learn, so its derivative
 # raises. A zero gradient would not do, as weight decay would still change the weight.
 
@@ -207,9 +210,10 @@ class Quantized:
     def __getitem__(self, index: Any) -> Any:
         """Indexes the first axis: a matrix gives its rows in f32, and a stack a `Quantized`."""
         if isinstance(index, tuple | list) or index is None or index is ... or self.ndim < 2:
+            advice = f". {HOW_TO_ADOPT}" if index is ... else ""
             raise IndexError(
                 f"{self!r} takes one index, for its rows or its stack: an integer, a slice or an "
-                "array of integers. For any other, index .dequantize()"
+                f"array of integers. For any other, index .dequantize(){advice}"
             )
         whole = self._as_operand("indexing", "the Quantized")
         if self.ndim > 2:

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from jax_ltblas._arrays.codes import Block
 from jax_ltblas._core.reports import Report
-from jax_ltblas.nnx._experts import plan_experts, stacks_of
+from jax_ltblas.nnx._experts import FrozenExperts, plan_experts, stacks_of
 from jax_ltblas.nnx._layout import has_weight, weight_name
 from jax_ltblas.nnx._swaps import (
     Freezable,
@@ -170,9 +170,16 @@ def _planned_experts(
     if request.freezing is None or request.freezing.sparsifies:
         raise ValueError("convert: experts goes with quantize, and not with sparsify")
     if not (plans := list(plan_experts(layers, nodes, experts, request.freezing))):
+        frozen = [
+            _name((*path, name))
+            for path, layer in layers.items()
+            for name, held in vars(layer).items()
+            if isinstance(held, FrozenExperts)
+        ]
+        already = f" These stacks are quantised already: {', '.join(frozen)}." if frozen else ""
         raise ValueError(
             f"convert: experts={experts!r} selects no nnx.Param of three axes or more in a module "
-            "of your own. To select by name, use nnx.PathContains(name). For Flax's layers, "
-            "stacked or not, use weights."
+            f"of your own.{already} To select by name, use nnx.PathContains(name). For Flax's "
+            "layers, stacked or not, use weights."
         )
     return plans

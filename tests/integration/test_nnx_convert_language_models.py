@@ -154,6 +154,14 @@ def test_a_quantized_weight_is_adopted(kind):
     assert name not in nnx.state(layer, nnx.Param)
 
 
+@pytest.mark.parametrize("kind", ["quantized", "sparse"])
+def test_a_layer_that_has_not_adopted_its_weight_names_convert(kind):
+    layer, w = nnx.Linear(32, 8, rngs=nnx.Rngs(0)), lt.prune(normal((32, 8)).astype(jnp.bfloat16))
+    layer.kernel = nnx.Param(lt.sparsify(w) if kind == "sparse" else lt.quantize(w, jnp.int8))
+    with pytest.raises((IndexError, TypeError), match=r"call lt\.nnx\.convert"):
+        layer(X)
+
+
 class Experts(nnx.Module):
     def __init__(self):
         self.up, self.down = nnx.Param(normal((3, 32, 16))), nnx.Param(normal((3, 16, 32)))
@@ -173,6 +181,8 @@ def test_bare_stacks_are_quantised_when_named():
     assert {e.path: e.action for e in report} == {"up": "quantized", "down": "quantized"}
     assert_rounded(call(model, X), expected)
     assert not nnx.state(model, nnx.Param)
+    with pytest.raises(ValueError, match="quantised already: down, up"):
+        lt.nnx.convert(model, experts=nnx.Param, **INT8)
 
 
 def test_each_layer_that_is_left_has_its_reason():
