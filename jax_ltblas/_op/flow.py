@@ -116,21 +116,29 @@ class Value(NamedTuple):
         equation = scope.graph.maker(atom)
         return Step(scope, equation) if equation else None
 
-    def readers(self) -> Iterator[Step]:
-        """Yields the steps that read this value in its region, looking through inlined calls."""
+    def aliases(self) -> Iterator["Value"]:
+        """Yields this value, then what it is called in or after each inlined call that it meets."""
+        yield self
         scope, atom = self
         for equation in scope.graph.users(atom):
-            step = Step(scope, equation)
-            if callee := step.callee:
+            if callee := Step(scope, equation).callee:
                 for var, given in paired(callee.jaxpr.invars, equation.invars):
                     if given is atom:
-                        yield from Value(callee, var).readers()
-            else:
-                yield step
+                        yield from Value(callee, var).aliases()
         if scope.caller and _lines_up(scope.jaxpr.outvars, scope.caller.equation.outvars):
             for returned, result in paired(scope.jaxpr.outvars, scope.caller.results):
                 if returned is atom:
-                    yield from result.readers()
+                    yield from result.aliases()
+
+    def readers(self) -> list[Step]:
+        """Lists the steps of this value's own program that read it, except inlined calls."""
+        steps = (Step(self.scope, equation) for equation in self.scope.graph.users(self.atom))
+        return [step for step in steps if not step.callee]
+
+    @property
+    def times_returned(self) -> int:
+        """Counts its places among the results of its region, such as a loop's carry."""
+        return 0 if self.scope.caller else sum(x is self.atom for x in self.scope.jaxpr.outvars)
 
 
 def paired(inner: Sequence[Any], outer: Sequence[Any]) -> Iterator[tuple[Any, Any]]:

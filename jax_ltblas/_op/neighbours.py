@@ -17,7 +17,7 @@ from jax_ltblas._autotune.samples import count_bytes
 from jax_ltblas._autotune.surroundings import Neighbour, XlaPays
 from jax_ltblas._op.flow import Scope, Step, Value, paired
 
-_RESHAPES = ("reshape", "squeeze", "expand_dims", "broadcast_in_dim")
+_RESHAPES = ("reshape", "squeeze", "expand_dims", "broadcast_in_dim", "slice")
 _ANNOTATIONS = ("sharding_constraint", "reshard", "name", "pvary", "stop_gradient", "copy")
 _CONVERT = "convert_element_type"
 _EPILOGUES = (_CONVERT, "add", "add_any", "sub", "mul", "max")
@@ -36,6 +36,7 @@ _CALL, _TURN, _CALL_OUTSIDE_A_LOOP = 8, 14, 11
 # The libraries need pointers aligned to this many bytes, at least for their fast kernels.
 _ALIGNMENT = 16
 
+_COPIED_RESULT = Neighbour(XlaPays.AS_MUCH, True, must_be_copied=True)
 _sliced_bytes = weakref.WeakKeyDictionary[Jaxpr, int]()
 
 
@@ -71,6 +72,8 @@ def _before(value: Value, order: tuple[int, ...], is_factor: bool) -> Neighbour 
     if maker.name in TAKING:
         outer = _behind_relabelling(maker.operands[0])[0].maker
         return taken_slice(origin, is_factor, true_order == order, outer)
+    if maker.name in ("gather", "pad") and _may_become_unaligned_slice(maker):
+        return Neighbour(XlaPays.NOTHING, True, must_be_copied=CALLS_READ_IN_PLACE)
     if maker.name == _CONVERT and not maker.operands[0].is_literal:
         source = _behind_relabelling(maker.operands[0])[0].maker
         if source is None:
@@ -81,15 +84,22 @@ def _before(value: Value, order: tuple[int, ...], is_factor: bool) -> Neighbour 
 
 
 def _after(value: Value) -> Neighbour | None:
-    readers = list(_readers_past_relabelling(value))
-    if stacked := next(filter(None, (written_slice(*each) for each in readers)), None):
-        # To write in place a result that has another reader, XLA would run the handler twice.
-        is_shared = len({reader for reader, _ in readers}) > 1
-        return Neighbour(XlaPays.AS_MUCH, True, must_be_copied=True) if is_shared else stacked
-    return Neighbour() if any(reader.name in _EPILOGUES for reader, _ in readers) else None
+    views = list(_relabellings(value))
+    reads = [(step, view) for view in views for step in view.readers() if not _relabels(step)]
+    writes = [(step, view) for step, view in reads if _is_update(step, view)]
+    if CALLS_READ_IN_PLACE and (writes or any(map(_is_stacked_by_scan, views))):
+        uses = len({step for step, _ in reads}) + sum(view.times_returned for view in views)
+        # To write in place a result that has another use, XLA would run the handler twice.
+        if uses > 1:
+            return _COPIED_RESULT
+        if writes and (written := _written_slice(*writes[0])):
+            return written
+    return Neighbour() if any(step.name in _EPILOGUES for step, _ in reads) else None
 
 
 def _relabels(step: Step) -> bool:
+    if step.name == "bitcast_convert_type":
+        return True
     if step.name not in (*_RESHAPES, *_ANNOTATIONS, "transpose", _CONVERT):
         return False
     before, after = step.operands[0].aval, step.results[0].aval
@@ -128,12 +138,12 @@ def _behind_relabelling(value: Value) -> tuple[Value, tuple[int, ...] | None]:
     return value, None if order is None else tuple(order)
 
 
-def _readers_past_relabelling(value: Value) -> Iterator[tuple[Step, Value]]:
-    for reader in value.readers():
-        if _relabels(reader):
-            yield from _readers_past_relabelling(reader.results[0])
-        else:
-            yield reader, value
+def _relabellings(value: Value) -> Iterator[Value]:
+    """Yields the value in each form that shares its memory."""
+    for alias in value.aliases():
+        yield alias
+        for step in filter(_relabels, alias.readers()):
+            yield from _relabellings(step.results[0])
 
 
 def is_copied_by_xla(step: Step) -> bool:
@@ -179,15 +189,31 @@ def scanned_layer(value: Value, is_factor: bool, is_as_stored: bool) -> Neighbou
     return copied._replace(fixed_microseconds=fixed, is_stacked=is_factor)
 
 
-def written_slice(step: Step, part: Value) -> Neighbour | None:
-    """Describes a result that `step` writes into a larger array, or else gives None."""
-    if step.name != "dynamic_update_slice" or not CALLS_READ_IN_PLACE:
-        return None
-    whole, update, *indices = step.operands
-    if update.source.atom is not part.source.atom or not _is_contiguous(step, whole, update):
-        return None
+def _is_update(step: Step, part: Value) -> bool:
+    """Says whether `step` puts `part` into a larger array, where XLA may have it written."""
+    if step.name == "scatter":
+        return step.operands[2].atom is part.atom and _has_one_window(step)
+    if step.name != "dynamic_update_slice":
+        return False
+    whole, update, *_ = step.operands
+    return update.atom is part.atom and _is_contiguous(step, whole, update)
+
+
+def _is_stacked_by_scan(value: Value) -> bool:
+    scope, atom = value
+    if not scope.is_scanned or scope.holder is None:
+        return False
+    pairs = paired(scope.jaxpr.outvars, scope.holder.results)
+    return any(var is atom and _rank(stack.aval) > _rank(var.aval) for var, stack in pairs)
+
+
+def _written_slice(step: Step, update: Value) -> Neighbour | None:
+    """Describes a result whose only use is that `step` puts it into a larger array."""
+    if step.name == "scatter":
+        return _COPIED_RESULT if _may_become_unaligned_slice(step) else None
+    whole, _, *indices = step.operands
     if not _is_aligned(step, whole, update):
-        return Neighbour(XlaPays.AS_MUCH, True, must_be_copied=True)
+        return _COPIED_RESULT
     if not _follows_a_counter(indices):
         return None
     fixed = _fixed_in_loop(update, _bytes_sliced_in(step.scope.region))
@@ -232,10 +258,34 @@ def _is_aligned(step: Step, whole: Value, part: Value) -> bool:
         place = step.equation.outvars.index(part.source.atom)
         starts[step.params["axis"]] = sum(step.params["sizes"][:place])
     for axis, (size, start) in enumerate(zip(whole.aval.shape, starts, strict=True)):
-        stride = math.prod(whole.aval.shape[axis + 1 :]) * whole.aval.dtype.itemsize
-        if size != part.aval.shape[axis] and stride * (1 if start is None else start) % _ALIGNMENT:
+        offset = _stride(whole, axis) * (1 if start is None else start)
+        if size != part.aval.shape[axis] and offset % _ALIGNMENT:
             return False
     return True
+
+
+def _stride(array: Value, axis: int) -> int:
+    stride: int = math.prod(array.aval.shape[axis + 1 :]) * array.aval.dtype.itemsize
+    return stride
+
+
+def _indexed_axes(step: Step) -> tuple[int, ...]:
+    numbers = step.params["dimension_numbers"]
+    is_gather = step.name == "gather"
+    return tuple(numbers.start_index_map if is_gather else numbers.scatter_dims_to_operand_dims)
+
+
+def _has_one_window(step: Step) -> bool:
+    return bool(step.operands[1].aval.size == len(_indexed_axes(step)))
+
+
+def _may_become_unaligned_slice(step: Step) -> bool:
+    """XLA makes a slice of a negative pad, and of a gather or scatter that has one window."""
+    if step.name == "pad":
+        axes = tuple(i for i, (low, *_) in enumerate(step.params["padding_config"]) if low < 0)
+    else:
+        axes = _indexed_axes(step) if _has_one_window(step) else ()
+    return any(_stride(step.operands[0], axis) % _ALIGNMENT for axis in axes)
 
 
 def _is_known(value: Value, steps: int = 8) -> bool:
