@@ -429,7 +429,7 @@ def test_a_kernel_works_between_unaligned_parts_of_flat_arrays(cut, paste):
 
     flat, w = small_integers((3 + WIDE * 256,), "bfloat16"), jnp.eye(256, dtype="bfloat16")
     assert [each.implementation for each in lt.explain(f, flat, w, flat)] == ["kernel"]
-    np.testing.assert_array_equal(jax.jit(f)(flat, w, -flat), flat.at[:3].multiply(-1))
+    np.testing.assert_array_equal(jax.jit(f)(flat, w, -flat), np.r_[-flat[:3], flat[3:]])
 
 
 @pytest.mark.gpu
