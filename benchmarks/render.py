@@ -1,4 +1,4 @@
-"""Rewrites the docs' generated regions and the README's chart from the files of results.
+"""Rewrites the docs' generated regions and the README's chart from the file of results.
 
 A region lies between `<!-- generated: NAME -->` and `<!-- end -->`. NAME is a key of `TABLES`, or
 `setup`, or `headlines`. A row that has no result is left out.
@@ -235,16 +235,11 @@ def markdown(headings: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     return "\n".join([first, rule, *rest])
 
 
-def mark_of(*results: Result) -> str:
-    """The docs say that this mark stands for an H200."""
-    return " †" if any("H200" in stored.card_of(each) for each in results) else ""
-
-
 def table_text(key: str, results: Sequence[Result]) -> str:
     table = TABLES[key]
 
     def cells(result: Result) -> list[str]:
-        name = re.sub(r"(?<=\d)x(?=\d)", "×", result["name"]) + mark_of(result)
+        name = re.sub(r"(?<=\d)x(?=\d)", "×", result["name"])
         return [name, *(COLUMNS[column](result, table) for column in table.columns)]
 
     kept = [result for result in results if re.match(table.rows, result["name"])]
@@ -257,9 +252,7 @@ def headlines_text(results: Sequence[Result]) -> str:
     def figure(pattern: str) -> str:
         matches = [each for each in results if re.fullmatch(pattern, each["name"])]
         ratios = [ratio for each in matches if (ratio := cell_of(each, "default").ratio)]
-        if not ratios:
-            return ""
-        return report.speed_up(statistics.geometric_mean(ratios)) + mark_of(*matches)
+        return report.speed_up(statistics.geometric_mean(ratios)) if ratios else ""
 
     lines = (
         each._replace(gains=re.sub(FIGURE, lambda found: figure(found[1]), each.gains))
@@ -299,14 +292,13 @@ def regenerated(page: str, results: Sequence[Result]) -> str:
 
 
 def draw_chart(results: Sequence[Result], path: pathlib.Path) -> None:
-    by_name = {result["name"]: result for result in results}
-    shown = [by_name[name] for name in HEADLINE_NAMES if name in by_name]
-    bars = [(each["name"] + mark_of(each), cell_of(each, "default").ratio) for each in shown]
-    report.draw(bars, "an H100" + (", or with † an H200" if mark_of(*shown) else ""), path)
+    ratios = {result["name"]: cell_of(result, "default").ratio for result in results}
+    bars = [(name, ratios.get(name)) for name in HEADLINE_NAMES]
+    report.draw(bars, stored.card_of(results[0]), path)
 
 
 def main() -> None:
-    results, root = stored.current([row.name for row in standard_rows()]), stored.ROOT
+    results, root = list(stored.load(stored.PATH).values()), stored.ROOT
     # Nothing is written unless every page can be made.
     pages = {page: regenerated((root / page).read_text("utf-8"), results) for page in PAGES}
     draw_chart(results, root / CHART)

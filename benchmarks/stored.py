@@ -10,7 +10,6 @@ Result = dict[str, Any]
 
 ROOT = pathlib.Path(__file__).resolve().parents[1]
 PATH = ROOT / "benchmarks/results/h100.jsonl"
-H200_PATH = PATH.with_name("h200.jsonl")
 
 
 def load(path: pathlib.Path) -> dict[str, Result]:
@@ -24,17 +23,6 @@ def load(path: pathlib.Path) -> dict[str, Result]:
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"{path}, line {number}, is not a result: {error!r}") from None
     return results
-
-
-def current(order: Sequence[str]) -> list[Result]:
-    """Gives each row's result from an H100, or else from an H200."""
-    return in_order(load(H200_PATH) | load(PATH), order)
-
-
-def in_order(results: dict[str, Result], order: Sequence[str]) -> list[Result]:
-    """Results whose names are not in `order` stay, at the end."""
-    names = dict.fromkeys([*(name for name in order if name in results), *results])
-    return [results[name] for name in names]
 
 
 def card_of(result: Result) -> str:
@@ -53,10 +41,11 @@ def require_one_card(path: pathlib.Path, cards: Iterable[str]) -> None:
 
 
 def merge(path: pathlib.Path, new: Sequence[Result], order: Sequence[str]) -> None:
-    """Adds or replaces results."""
+    """Adds or replaces results. Those whose names are not in `order` stay, at the end."""
     require_one_card(path, map(card_of, new))
-    results = in_order(load(path) | {result["name"]: result for result in new}, order)
+    results = load(path) | {result["name"]: result for result in new}
+    names = dict.fromkeys([*(name for name in order if name in results), *results])
     # Renaming keeps the file whole when a run is cut off.
     draft = path.with_suffix(".draft")
-    draft.write_text("".join(json.dumps(result) + "\n" for result in results), "utf-8")
+    draft.write_text("".join(json.dumps(results[name]) + "\n" for name in names), "utf-8")
     draft.replace(path)

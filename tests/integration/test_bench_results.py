@@ -32,8 +32,9 @@ def script(monkeypatch):
 
 
 @pytest.fixture
-def results(script, rows):
-    return script("stored").current([row.name for row in rows])
+def results(script):
+    stored = script("stored")
+    return list(stored.load(stored.PATH).values())
 
 
 @pytest.fixture(scope="module")
@@ -53,14 +54,11 @@ def write(path, *results):
     return path
 
 
-@pytest.mark.each_value
-@pytest.mark.parametrize("card", ["H100", "H200"])
-def test_the_stored_results_are_right_ones_of_standard_rows_from_their_card(card, rows, script):
-    results = script("stored").load(ROOT / f"benchmarks/results/{card.lower()}.jsonl").values()
+def test_the_stored_results_are_right_ones_of_standard_rows_from_an_h100(results, rows, script):
     names = [result["name"] for result in results]
     assert names == [row.name for row in rows if row.name in names]
     assert all(map(script("compare").is_timed, results))
-    assert all(card in result["setup"]["device"] for result in results)
+    assert all("H100" in result["setup"]["device"] for result in results)
 
 
 def test_the_docs_are_in_step_with_the_results(results, script, tmp_path):
@@ -89,22 +87,12 @@ def test_every_row_is_in_one_table_and_every_headline_has_rows(rows, script):
 def test_what_has_no_result_is_left_out_of_the_docs(script):
     render = script("render")
     results = list(map(result_of, ["2:4 bf16 8192x14336x4096", "f16 8x1024x500000"]))
-    results.append(result_of("inverse f32 64 of 4x4", card="NVIDIA H200"))
+    results.append(result_of("inverse f32 64 of 4x4"))
     (line,) = render.headlines_text(results).splitlines()[2:]
     assert "| 2.00× over a dense bf16 product |" in line
     table = render.table_text("inverse", results)
-    assert table.splitlines()[2:] == ["| inverse f32 64 of 4×4 † | 10 | 5 (2.00×) |  |"]
+    assert table.splitlines()[2:] == ["| inverse f32 64 of 4×4 | 10 | 5 (2.00×) |  |"]
     assert "|" not in render.table_text("cholesky", results)
-
-
-def test_an_h200_stands_in_only_for_rows_that_an_h100_lacks(script, tmp_path, monkeypatch):
-    stored, name = script("stored"), "2:4 bf16 8192x14336x4096"
-    first, *others = result_of("a"), result_of(name, card="H200"), result_of("a", card="H200")
-    monkeypatch.setattr(stored, "PATH", write(tmp_path / "h100", first))
-    monkeypatch.setattr(stored, "H200_PATH", write(tmp_path / "h200", *others))
-    assert (results := stored.current([name, "b", "a"])) == [others[0], first]
-    assert stored.current(["a"]) == [first, others[0]]
-    assert "| 2.00× † over a dense" in script("render").headlines_text(results)
 
 
 def test_comparing_stores_only_right_results_of_the_same_card(
