@@ -4,25 +4,30 @@ Slices get most attention, such as a layer's weight in a stack, since XLA may co
 in place. `benchmarks/stack_copies.py` checks these facts against a version's own compiler.
 """
 
-import math
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-import jax
 import jaxlib.version
 from jax.extend.core import Jaxpr
 
 from jax_ltblas._autotune.samples import count_bytes
 from jax_ltblas._autotune.surroundings import Neighbour, XlaPays
 from jax_ltblas._op.flow import Scope, Step, Value, paired
+from jax_ltblas._op.views import (
+    TAKING,
+    behind_relabelling,
+    is_aligned,
+    is_contiguous,
+    is_update,
+    may_be_unaligned,
+    may_become_unaligned_slice,
+    relabellings,
+    relabels,
+)
 
-_RESHAPES = ("reshape", "squeeze", "expand_dims", "broadcast_in_dim", "slice")
-_ANNOTATIONS = ("sharding_constraint", "reshard", "name", "pvary", "stop_gradient", "copy")
 _CONVERT = "convert_element_type"
 _EPILOGUES = (_CONVERT, "add", "add_any", "sub", "mul", "max")
-
-TAKING = ("slice", "split", "dynamic_slice")
 
 # Before jaxlib 0.12.1, XLA copies a sliced factor out before a product, unless its offset is
 # constant.
@@ -33,8 +38,6 @@ CALLS_READ_IN_PLACE = jaxlib.version.__version_info__ >= (0, 11, 1)
 
 # The host spends these microseconds on such a call, and on each turn of a loop that has any.
 _CALL, _TURN, _CALL_OUTSIDE_A_LOOP = 8, 14, 11
-# The libraries need pointers aligned to this many bytes, at least for their fast kernels.
-_ALIGNMENT = 16
 
 _COPIED_RESULT = Neighbour(XlaPays.AS_MUCH, True, must_be_copied=True)
 _sliced_bytes = weakref.WeakKeyDictionary[Jaxpr, int]()
@@ -66,27 +69,27 @@ def _neighbours_of_one(
 
 def _before(value: Value, order: tuple[int, ...], is_factor: bool) -> Neighbour | None:
     """Finds a slice or a stored array's conversion. Other makers write the operand for free."""
-    origin, true_order = _behind_relabelling(value)
+    origin, true_order = behind_relabelling(value)
     if (maker := origin.maker) is None:
-        return scanned_layer(origin, is_factor, true_order == order)
+        return _scanned_layer(origin, is_factor, true_order == order)
     if maker.name in TAKING:
-        outer = _behind_relabelling(maker.operands[0])[0].maker
-        return taken_slice(origin, is_factor, true_order == order, outer)
-    if maker.name in ("gather", "pad") and _may_become_unaligned_slice(maker):
+        outer = behind_relabelling(maker.operands[0])[0].maker
+        return _taken_slice(origin, is_factor, true_order == order, outer)
+    if may_be_unaligned(origin):
         return Neighbour(XlaPays.NOTHING, True, must_be_copied=CALLS_READ_IN_PLACE)
     if maker.name == _CONVERT and not maker.operands[0].is_literal:
-        source = _behind_relabelling(maker.operands[0])[0].maker
+        source = behind_relabelling(maker.operands[0])[0].maker
         if source is None:
             return Neighbour()
-        if source.name in TAKING and not (is_factor and is_copied_by_xla(source)):
+        if source.name in TAKING and not (is_factor and _is_copied_by_xla(source)):
             return Neighbour()
     return None
 
 
 def _after(value: Value) -> Neighbour | None:
-    views = list(_relabellings(value))
-    reads = [(step, view) for view in views for step in view.readers() if not _relabels(step)]
-    writes = [(step, view) for step, view in reads if _is_update(step, view)]
+    views = list(relabellings(value))
+    reads = [(step, view) for view in views for step in view.readers() if not relabels(step)]
+    writes = [(step, view) for step, view in reads if is_update(step, view)]
     if CALLS_READ_IN_PLACE and (writes or any(map(_is_stacked_by_scan, views))):
         uses = len({step for step, _ in reads}) + sum(view.times_returned for view in views)
         # To write in place a result that has another use, XLA would run the handler twice.
@@ -97,60 +100,11 @@ def _after(value: Value) -> Neighbour | None:
     return Neighbour() if any(step.name in _EPILOGUES for step, _ in reads) else None
 
 
-def _relabels(step: Step) -> bool:
-    if step.name == "bitcast_convert_type":
-        return True
-    if step.name not in (*_RESHAPES, *_ANNOTATIONS, "transpose", _CONVERT):
-        return False
-    before, after = step.operands[0].aval, step.results[0].aval
-    return (before.dtype, before.size) == (after.dtype, after.size) and not _gathers(step)
-
-
-def _gathers(step: Step) -> bool:
-    """Says whether a step may gather. Under Auto axes, only a constraint to replicate shows it."""
-    if step.name == "reshard":
-        return bool(step.operands[0].aval.sharding != step.results[0].aval.sharding)
-    wanted = step.params.get("sharding") if step.name == "sharding_constraint" else None
-    return isinstance(wanted, jax.NamedSharding) and wanted.mesh.size > 1 and not any(wanted.spec)
-
-
-def _long_axes(value: Value) -> list[int]:
-    return [axis for axis, size in enumerate(value.aval.shape) if size != 1]
-
-
-def _behind_relabelling(value: Value) -> tuple[Value, tuple[int, ...] | None]:
-    """Gives the value as it was made, and its long axes' order then, if they are still whole."""
-    order: list[int] | None = _long_axes(value)
-    is_merged = False
-    while (maker := value.maker) and _relabels(maker):
-        value, result = maker.operands[0], maker.results[0]
-        if maker.name == "transpose":
-            sources = [maker.params["permutation"][axis] for axis in _long_axes(result)]
-            if order is not None and sources != sorted(sources):
-                order = (
-                    None if is_merged else [x for _, x in sorted(zip(sources, order, strict=True))]
-                )
-        else:
-            sizes = [
-                [each.aval.shape[axis] for axis in _long_axes(each)] for each in (value, result)
-            ]
-            is_merged |= sizes[0] != sizes[1]
-    return value, None if order is None else tuple(order)
-
-
-def _relabellings(value: Value) -> Iterator[Value]:
-    """Yields the value in each form that shares its memory."""
-    for alias in value.aliases():
-        yield alias
-        for step in filter(_relabels, alias.readers()):
-            yield from _relabellings(step.results[0])
-
-
-def is_copied_by_xla(step: Step) -> bool:
+def _is_copied_by_xla(step: Step) -> bool:
     return XLA_COPIES_FACTORS and not _is_constant(step)
 
 
-def taken_slice(part: Value, is_factor: bool, is_as_stored: bool, outer: Step | None) -> Neighbour:
+def _taken_slice(part: Value, is_factor: bool, is_as_stored: bool, outer: Step | None) -> Neighbour:
     """Describes an operand that is a slice. `outer` made the array that it is cut from."""
     step = part.maker
     assert step is not None
@@ -158,9 +112,9 @@ def taken_slice(part: Value, is_factor: bool, is_as_stored: bool, outer: Step | 
     is_in_slice_of_stack = outer is not None and is_nested and not _is_constant(outer)
     xla_copies = XLA_COPIES_FACTORS and (is_in_slice_of_stack or not _is_constant(step))
     copied = Neighbour(XlaPays.A_COPY if is_factor and xla_copies else XlaPays.NOTHING, True)
-    if not _is_contiguous(step, step.operands[0], part):
+    if not is_contiguous(step, step.operands[0], part):
         return copied
-    if is_nested or not _is_aligned(step, step.operands[0], part):
+    if is_nested or may_be_unaligned(part):
         return copied._replace(must_be_copied=CALLS_READ_IN_PLACE)
     if _is_constant(step):
         fixed = _CALL_OUTSIDE_A_LOOP if is_as_stored and CALLS_READ_IN_PLACE else None
@@ -171,7 +125,7 @@ def taken_slice(part: Value, is_factor: bool, is_as_stored: bool, outer: Step | 
     return copied._replace(fixed_microseconds=fixed_in_loop, is_stacked=is_factor)
 
 
-def scanned_layer(value: Value, is_factor: bool, is_as_stored: bool) -> Neighbour | None:
+def _scanned_layer(value: Value, is_factor: bool, is_as_stored: bool) -> Neighbour | None:
     """Describes an argument of a scan's body if it is a layer of a stack, or else gives None."""
     scope, atom = value.source
     if not scope.is_scanned or scope.holder is None:
@@ -189,16 +143,6 @@ def scanned_layer(value: Value, is_factor: bool, is_as_stored: bool) -> Neighbou
     return copied._replace(fixed_microseconds=fixed, is_stacked=is_factor)
 
 
-def _is_update(step: Step, part: Value) -> bool:
-    """Says whether `step` puts `part` into a larger array, where XLA may have it written."""
-    if step.name == "scatter":
-        return step.operands[2].atom is part.atom and _has_one_window(step)
-    if step.name != "dynamic_update_slice":
-        return False
-    whole, update, *_ = step.operands
-    return update.atom is part.atom and _is_contiguous(step, whole, update)
-
-
 def _is_stacked_by_scan(value: Value) -> bool:
     scope, atom = value
     if not scope.is_scanned or scope.holder is None:
@@ -209,10 +153,13 @@ def _is_stacked_by_scan(value: Value) -> bool:
 
 def _written_slice(step: Step, update: Value) -> Neighbour | None:
     """Describes a result whose only use is that `step` puts it into a larger array."""
-    if step.name == "scatter":
-        return _COPIED_RESULT if _may_become_unaligned_slice(step) else None
     whole, _, *indices = step.operands
-    if not _is_aligned(step, whole, update):
+    # XLA drops an update of the whole array, and so reaches whatever uses that.
+    if whole.aval.size == update.aval.size:
+        return _COPIED_RESULT
+    if step.name == "scatter":
+        return _COPIED_RESULT if may_become_unaligned_slice(step) else None
+    if not is_aligned(step, whole, update):
         return _COPIED_RESULT
     if not _follows_a_counter(indices):
         return None
@@ -239,53 +186,8 @@ def _is_constant(step: Step) -> bool:
     return step.name != "dynamic_slice" or all(map(_is_known, step.operands[1:]))
 
 
-def _is_contiguous(step: Step, whole: Value, part: Value) -> bool:
-    if any(stride != 1 for stride in step.params.get("strides") or ()):
-        return False
-    shape = part.aval.shape
-    cut = [axis for axis, size in enumerate(whole.aval.shape) if size != shape[axis]]
-    return math.prod(shape[: max(cut, default=0)]) == 1
-
-
 def _rank(aval: Any) -> int:
     return len(getattr(aval, "shape", ()))
-
-
-def _is_aligned(step: Step, whole: Value, part: Value) -> bool:
-    """Says whether a slice starts aligned. XLA checks only a contiguous slice's size."""
-    starts = list(step.params.get("start_indices") or [None] * whole.aval.ndim)
-    if step.name == "split":
-        place = step.equation.outvars.index(part.source.atom)
-        starts[step.params["axis"]] = sum(step.params["sizes"][:place])
-    for axis, (size, start) in enumerate(zip(whole.aval.shape, starts, strict=True)):
-        offset = _stride(whole, axis) * (1 if start is None else start)
-        if size != part.aval.shape[axis] and offset % _ALIGNMENT:
-            return False
-    return True
-
-
-def _stride(array: Value, axis: int) -> int:
-    stride: int = math.prod(array.aval.shape[axis + 1 :]) * array.aval.dtype.itemsize
-    return stride
-
-
-def _indexed_axes(step: Step) -> tuple[int, ...]:
-    numbers = step.params["dimension_numbers"]
-    is_gather = step.name == "gather"
-    return tuple(numbers.start_index_map if is_gather else numbers.scatter_dims_to_operand_dims)
-
-
-def _has_one_window(step: Step) -> bool:
-    return bool(step.operands[1].aval.size == len(_indexed_axes(step)))
-
-
-def _may_become_unaligned_slice(step: Step) -> bool:
-    """XLA makes a slice of a negative pad, and of a gather or scatter that has one window."""
-    if step.name == "pad":
-        axes = tuple(i for i, (low, *_) in enumerate(step.params["padding_config"]) if low < 0)
-    else:
-        axes = _indexed_axes(step) if _has_one_window(step) else ()
-    return any(_stride(step.operands[0], axis) % _ALIGNMENT for axis in axes)
 
 
 def _is_known(value: Value, steps: int = 8) -> bool:

@@ -195,6 +195,9 @@ SHARED_RESULTS = {
     "cast to bits": stacking(lambda _, y: (jnp.sin(y), y.view("uint16"))),
     "returned": caching(lambda y, cache: (y, lax.dynamic_update_slice(cache, y, (0, 0)))),
     "set": caching(lambda y, cache: (jnp.sin(y), cache.at[: len(y)].set(y))),
+    "stacked alone": caching(
+        lambda y, cache: (y, cache.reshape(2, 1, *y.shape).at[1].set(jnp.stack([y])))
+    ),
     "in the second loop": shared_in_the_second_loop,
 }
 LONE_RESULTS = {
@@ -381,9 +384,14 @@ CUTS = {
     "slice": lambda flat, start: flat[start:],
     "split": lambda flat, start: jnp.split(flat, [start])[1],
     "bytes": lambda flat, start: flat.view("uint8")[2 * start :].view(flat.dtype),
+    "padded by nothing": lambda flat, start: jnp.pad(flat[start:], 0),
+    "tiled once": lambda flat, start: jnp.tile(flat[start:], 1)[None][::-1],
 }
 CUTS_AT_ANY_START = {
     "gather": one_window,
+    "unstacked": lambda flat, start: jnp.unstack(
+        jnp.append(flat, flat[start:])[start:].reshape(2, -1)
+    )[1],
     "gradient of pad": lambda flat, start: jax.linear_transpose(
         lambda x: jnp.pad(x, (start, 0)), shaped(len(flat) - start)
     )(flat)[0],
@@ -391,6 +399,7 @@ CUTS_AT_ANY_START = {
 PASTES = {
     "set": lambda flat, y: flat.at[3:].set(y),
     "update": lambda flat, y: lax.dynamic_update_slice(flat, y, (3,)),
+    "through another": lambda flat, y: lax.dynamic_update_slice(flat, flat[3:].at[:].set(y), (3,)),
     "bytes": lambda flat, y: lax.dynamic_update_slice(
         flat.view("uint8"), y.view("uint8"), (6,)
     ).view(y.dtype),
@@ -407,6 +416,18 @@ def test_no_handler_reads_through_an_unaligned_pointer(cut, start, barriers, beh
 
     text = lower_for_cuda(f, shaped(16, WIDE), shaped(start + WIDE**2)).text
     assert text.count("optimization_barrier") == barriers
+
+
+def test_a_product_exports_beside_a_pad_of_symbolic_size(behaving_as):
+    (rows,) = jax.export.symbolic_shape("rows")
+
+    def f(x, w):
+        return lt.matmul(lax.pad(x, x.dtype.type(0), [(256 - rows, 0, 0), (0, 0, 0)]), w)
+
+    unchecked = [jax.export.DisabledSafetyCheck.custom_call("ltblas_matmul")]
+    with without_gpu(), lt.options(implementation="ffi"):
+        export = jax.export.export(jax.jit(f), platforms=["cuda"], disabled_checks=unchecked)
+        assert "ltblas_matmul" in export(shaped(rows, 128), shaped(128, 128)).mlir_module()
 
 
 @pytest.mark.parametrize("paste", PASTES)
