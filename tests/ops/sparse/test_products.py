@@ -135,7 +135,8 @@ def test_scales_bias_and_activation(way, dtype, blocks, result, activation):
 def test_stacks_broadcast_as_in_matmul(way, x_shape, stack, dtype, block):
     x, w = tokens(x_shape, dtype, block), weight((*stack, 8, 6), dtype)
     with running(way):
-        sparse = jax.block_until_ready(lt.sparsify(w))
+        # An empty x leaves only this launch, which a cached program's CUDA graph would not count.
+        sparse = jax.block_until_ready(jax.jit(lambda w: lt.sparsify(w))(w))
         assert_close(lt.matmul(x, sparse), meaning(x) @ meaning(w))
 
 
