@@ -250,7 +250,7 @@ def table_text(key: str, results: Sequence[Result]) -> str:
 
 def headlines_text(results: Sequence[Result]) -> str:
     def figure(pattern: str) -> str:
-        matches = [each for each in results if re.fullmatch(pattern, each["name"])]
+        matches = (each for each in results if re.fullmatch(pattern, each["name"]))
         ratios = [ratio for each in matches if (ratio := cell_of(each, "default").ratio)]
         return report.speed_up(statistics.geometric_mean(ratios)) if ratios else ""
 

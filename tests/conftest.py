@@ -30,6 +30,7 @@ from hypothesis import HealthCheck, settings  # noqa: E402
 
 pytest.register_assert_rewrite("support")
 
+from jax_ltblas._op import neighbours  # noqa: E402
 from jax_ltblas._runtime.extension import native  # noqa: E402
 from jax_ltblas._runtime.gpu import local_gpu  # noqa: E402
 
@@ -120,6 +121,18 @@ def x64():
 def full_precision():
     with jax.default_matmul_precision("highest"):
         yield
+
+
+@pytest.fixture
+def behaving_as(monkeypatch):
+    """Takes a version of JAX."""
+
+    def set_version(version):
+        monkeypatch.setattr(neighbours, "XLA_COPIES_FACTORS", version < "0.12.1")
+        monkeypatch.setattr(neighbours, "CALLS_READ_IN_PLACE", version >= "0.11.1")
+
+    set_version("0.11.2")
+    return set_version
 
 
 @pytest.fixture
